@@ -1,0 +1,3 @@
+from meetsafe.cli import main
+
+main(prog_name="meetsafe")

@@ -1,0 +1,1 @@
+"""Attacks: each file holds one search, and the base checks what it finds."""

@@ -1,0 +1,97 @@
+"""One batch of images to attack, and the quantities that searches share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.objective import Objective, Response
+from meetsafe.ops.margins import margin
+
+# A win by less than this share of the largest logit could be undone by another batch's rounding.
+SAFE_LEAD = 1e-5
+# How far past the boundary, and under each alarm, a search on a guard keeps pushing.
+LEAD_HINGE, ALARM_HINGE = 0.1, 0.05
+
+
+@dataclass(frozen=True)
+class Task:
+    """Make `objective` accept each image with its target class, or with any but its label."""
+
+    objective: Objective
+    clean: Tensor
+    labels: Tensor
+    targets: Tensor | None
+    budget: Budget
+    generator: torch.Generator
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        targets = None if self.targets is None else self.targets[rows]
+        return replace(self, clean=self.clean[rows], labels=self.labels[rows], targets=targets)
+
+    def aim(self, logits: Tensor) -> Tensor:
+        """The class that the search is heading for."""
+        if self.targets is not None:
+            return self.targets
+        return logits.scatter(1, self.labels[:, None], -torch.inf).argmax(1)
+
+    def lead(self, logits: Tensor) -> Tensor:
+        """The logit margin by which the classifier is fooled; negative while it is not."""
+        return (
+            -margin(logits, self.labels) if self.targets is None else margin(logits, self.targets)
+        )
+
+    def log_odds(self, logits: Tensor) -> Tensor:
+        """The log-odds of the attacker's goal.
+
+        Cross-entropy is its softplus, so the two gradients point the same way. This one does not
+        round to zero on confident images.
+        """
+        column = (self.labels if self.targets is None else self.targets)[:, None]
+        odds = logits.scatter(1, column, -torch.inf).logsumexp(1) - logits.gather(1, column)[:, 0]
+        return odds if self.targets is None else -odds
+
+    def gain(self, response: Response) -> Tensor:
+        """What a search raises. On a guard, fooling it further than needed earns nothing."""
+        if response.alarms.shape[1] == 0:
+            return self.log_odds(response.logits)
+        shortfall = (LEAD_HINGE - self.lead(response.logits)).relu()
+        return -shortfall - (response.alarms + ALARM_HINGE).relu().sum(1)
+
+    def won(self, response: Response) -> Tensor:
+        fooled = self.lead(response.logits) > SAFE_LEAD * response.logits.abs().amax(1)
+        return fooled & (response.alarms <= 0).all(1)
+
+    def respond(self, images: Tensor) -> Response:
+        return self.objective.respond(images, self.aim)
+
+    def ascent(
+        self, images: Tensor, gain: Callable[[Response], Tensor] | None = None
+    ) -> tuple[Tensor, Response]:
+        """The gradient of `gain` at the images, with NaN as 0, and the response there."""
+        with torch.enable_grad():
+            leaf = images.detach().requires_grad_()
+            response = self.respond(leaf)
+            gradient = gradient_of((gain or self.gain)(response), leaf)
+        return gradient, Response(response.logits.detach(), response.alarms.detach())
+
+    def succeeded(self, images: Tensor) -> Tensor:
+        """The exact objective's word on each image."""
+        label, rejected = self.objective.decide(images)
+        return ~rejected & (label != self.labels if self.targets is None else label == self.targets)
+
+
+def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Tensor:
+    """Each image's gradient of its own value. The weights get none."""
+    if not values.requires_grad:
+        return torch.zeros_like(leaf)
+    (gradient,) = torch.autograd.grad(
+        values.sum(), leaf, retain_graph=keep_graph, materialize_grads=True
+    )
+    return gradient.nan_to_num(0.0, 1e30, -1e30)

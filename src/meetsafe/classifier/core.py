@@ -1,0 +1,217 @@
+"""The user's module as a function from pixels in [0, 1] to logits and features."""
+
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from meetsafe.classifier.layers import LOGITS, Layer, blocks, survey, unknown_layer, watching
+from meetsafe.classifier.outputs import OutputForm, Squashes, find_scores, output_form, to_logits
+from meetsafe.data.geometry import Geometry
+from meetsafe.data.images import ImageSet
+from meetsafe.data.labels import Classes
+from meetsafe.data.sources import Source
+from meetsafe.models.model import Model
+
+NOT_FINITE = "the model's output for it is NaN or infinite"
+
+DRAWS = 8
+PROBE_IMAGES = 3
+MAX_BATCH = 256
+# Pixel values in a batch: on a CPU, larger ones fall out of cache and run slower.
+CPU_BATCH_VALUES, GPU_BATCH_VALUES = 400_000, 10_000_000
+
+# Modes, hooks and the random state belong to the module or the process, not to one wrapper.
+_running = threading.RLock()
+
+
+@contextmanager
+def plain_mode() -> Iterator[None]:
+    """No gradients, inference mode or autocast, whatever the caller has turned on."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else nullcontext():
+            yield
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One pass: logits, the class to judge, and tapped layers as (N, channels, positions)."""
+
+    logits: Tensor
+    label: Tensor
+    features: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Classifier:
+    """Runs a model in eval mode, on its own device and in its own precision.
+
+    The module is borrowed for each call and handed back as it came. A model that is random in eval
+    mode is averaged over `DRAWS` seeded passes of each image alone, so that no batch affects it.
+    """
+
+    def __init__(
+        self, model: Model, geometry: Geometry, *, seed: int = 0, batch_size: int | None = None
+    ) -> None:
+        self.model, self.module, self.geometry, self.seed = model, model.module, geometry, seed
+        self._batch_size = batch_size
+        self.form: OutputForm = "logits"
+        with torch.no_grad(), self._borrowed(), self._seeded():
+            probe = self.probe()
+            with Squashes() as squashes:
+                scores = self._scores(probe)
+            scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
+            self.form = output_form(scores, squashes, scripted=scripted)
+            logits = self._logits(probe)
+            self.is_random = not _agree(logits, self._logits(probe), 1e-5)
+            neighbours_swapped = torch.cat([probe[:1], 1 - probe[1:]])
+            self.mixes_images = not _agree(logits[:1], self._logits(neighbours_swapped)[:1], 1e-3)
+        self._outputs = scores.shape[1]
+        names = model.class_names if len(model.class_names or ()) == logits.shape[1] else None
+        self.classes = Classes(logits.shape[1], names)
+
+    @property
+    def device(self) -> torch.device:
+        return self._weight().device
+
+    @property
+    def batch_size(self) -> int:
+        values = CPU_BATCH_VALUES if self.device.type == "cpu" else GPU_BATCH_VALUES
+        channels, height, width = self.geometry.shape
+        return self._batch_size or min(MAX_BATCH, max(8, values // (channels * height * width)))
+
+    def images(self, source: Source) -> ImageSet:
+        return ImageSet.of(source, self.geometry, self.batch_size)
+
+    def probe(self) -> Tensor:
+        """A few fixed, smooth images, the same on every machine and release."""
+        channels, height, width = self.geometry.shape
+        steps = torch.arange(PROBE_IMAGES * channels * 25, dtype=torch.float64)
+        coarse = (steps.square().sin() + 1).view(PROBE_IMAGES, channels, 5, 5) / 2
+        return F.interpolate(coarse, (height, width), mode="bilinear").float().to(self.device)
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        """Every layer that can be tapped, by name."""
+        with torch.no_grad(), self._borrowed(), self._seeded():
+            return survey(self.module, lambda: self._scores(self.probe()), PROBE_IMAGES)
+
+    def blocks(self) -> list[str]:
+        """The layers worth tapping when the user names none."""
+        return blocks(self.layers, self._outputs)
+
+    @cached_property
+    def takes_channels_last(self) -> bool:
+        """Whether the model gives the same answer for input in the faster memory layout."""
+        probe = self.probe()
+        try:
+            with torch.no_grad():
+                return _agree(self(probe), self(_channels_last(probe)), 1e-3)
+        except RuntimeError:  # `.view` on a feature map fails in that layout.
+            return False
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.trace(images).logits
+
+    def quick_logits(self, images: Tensor) -> Tensor:
+        """Logits for an extra view, which may differ from the model's own by rounding."""
+        return self(_channels_last(images) if self.takes_channels_last else images)
+
+    def predict(self, images: ImageSet) -> Tensor:
+        with torch.no_grad():
+            batches = images.tracked("Classifying")
+            return torch.cat([self.trace(batch).label.cpu() for batch in batches])
+
+    def trace(self, images: Tensor, layers: Collection[str] = ()) -> Trace:
+        taps = {name: self._layer(name) for name in layers if name != LOGITS}
+        images = images.to(self.device)
+        with self._borrowed():
+            if self.is_random or self.mixes_images:
+                alone = [self._averaged(image, taps) for image in images.split(1)]
+                outputs = {name: torch.cat([each[name] for each in alone]) for name in alone[0]}
+            else:
+                outputs = self._pass(images, taps)
+        logits = outputs[LOGITS][..., 0]
+        return Trace(logits, logits.argmax(1), {name: outputs[name] for name in layers})
+
+    def _layer(self, name: str) -> Layer:
+        if name not in self.layers:
+            raise unknown_layer(name, self.layers, self.blocks())
+        return self.layers[name]
+
+    def _averaged(self, image: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
+        with self._seeded():
+            draws = [self._pass(image, taps) for _ in range(DRAWS if self.is_random else 1)]
+        return {name: torch.stack([draw[name] for draw in draws]).mean(0) for name in draws[0]}
+
+    def _pass(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
+        outputs = {}
+
+        def seen(path: str, call: int, output: Tensor) -> None:
+            for name, layer in taps.items():
+                if (layer.path, layer.call) == (path, call):
+                    outputs[name] = layer.arranged(output)
+
+        with watching(self.module, {layer.path for layer in taps.values()}, seen):
+            outputs[LOGITS] = self._logits(images)[..., None]
+        return outputs
+
+    def _logits(self, images: Tensor) -> Tensor:
+        with Squashes() if self.form == "squashed" else nullcontext() as squashes:
+            scores = self._scores(images)
+        return to_logits(squashes.before.reshape_as(scores) if squashes else scores, self.form)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        return find_scores(
+            self.module(self.normalised(images).to(self._weight().dtype)), len(images)
+        )
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """What the module is given. Always a copy, since it may work on its input in place."""
+        if self.model.mean is None and self.model.std is None:
+            return images.clone()
+        mean, std = (
+            images.new_tensor(values).view(-1, 1, 1)
+            for values in (self.model.mean or (0.0,), self.model.std or (1.0,))
+        )
+        return (images - mean) / std
+
+    def _weight(self) -> Tensor:
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return next((t for t in tensors if t.is_floating_point()), torch.empty(0))
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        # Flags are set one by one: `train()` would overwrite a mix of modes on the way back.
+        with _running:
+            training = [module for module in self.module.modules() if module.training]
+            try:
+                for module in training:
+                    module.training = False
+                yield
+            finally:
+                for module in training:
+                    module.training = True
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        gpus = [self.device.index] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(self.seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(self.seed)
+            yield
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    # `contiguous` would leave a one-channel batch with strides that read as channels-first.
+    return images.clone(memory_format=torch.channels_last)
+
+
+def _agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    return not bool(((first - second).abs() > tolerance * first.abs().max()).any())

@@ -1,0 +1,91 @@
+"""Finding the logits in whatever a model returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# "squashed": probabilities from a final softmax or sigmoid, whose input can be read instead.
+OutputForm = Literal["logits", "squashed", "probabilities"]
+
+SUM_TOLERANCE = 0.02
+
+
+def _describe(value: Any) -> str:
+    return f"tensor {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def _is_scores(value: Any, count: int) -> bool:
+    """Whether it is a float tensor with a row an image, perhaps squeezed or with unit axes."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return False
+    has_rows = value.shape[:1] == (count,) or (count == 1 and value.ndim < 2)
+    return has_rows and sum(side > 1 for side in value.shape[1:]) <= 1
+
+
+def find_scores(output: Any, count: int) -> Tensor:
+    """The (N, outputs) tensor in a model's result for `count` images."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if named is not None:
+        parts = {"logits": named}
+    elif isinstance(output, Mapping):
+        parts = dict(output)
+    elif isinstance(output, tuple | list):
+        parts = {f"item {index}": part for index, part in enumerate(output)}
+    else:
+        parts = {"output": output}
+    found: list[Tensor] = [part for part in parts.values() if _is_scores(part, count)]
+    # A loss or a per-image scalar beside the class scores is no rival.
+    found = [part for part in found if part.numel() > count] or found
+    if len(found) != 1:
+        returned = ", ".join(f"{name}: {_describe(part)}" for name, part in parts.items())
+        raise ValueError(
+            f"cannot tell which logits the model gives for {count} images; it returned {returned}. "
+            "Wrap it in a module that returns one float tensor shaped (N, classes)"
+        )
+    return found[0].reshape(count, -1)
+
+
+class Squashes(TorchFunctionMode):
+    """Records the last softmax or sigmoid that runs.
+
+    Probabilities round to 0 and 1, and take margins and gradients with them. What went into the
+    softmax has lost nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.before = self.after = torch.empty(0)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "").partition(".")[0] in {"softmax", "sigmoid"} and args:
+            self.before, self.after = args[0], result
+        return result
+
+
+def output_form(scores: Tensor, squashes: Squashes, *, scripted: bool) -> OutputForm:
+    """How to read a model that gave these scores."""
+    if scores.min() < 0 or scores.max() > 1:
+        return "logits"
+    if torch.equal(squashes.after.flatten().to(scores), scores.flatten()):
+        return "squashed"
+    if scores.shape[1] == 1:
+        # One small logit looks like a probability, so a sigmoid must be seen, or be invisible.
+        return "probabilities" if scripted or squashes.after.numel() == len(scores) else "logits"
+    sums_to_one = (scores.float().sum(1) - 1).abs().max() < SUM_TOLERANCE
+    return "probabilities" if sums_to_one else "logits"
+
+
+def to_logits(scores: Tensor, form: OutputForm) -> Tensor:
+    """Float32 logits for two classes or more. A single output is the second class's."""
+    scores = scores.float()
+    single = scores.shape[1] == 1
+    if form == "probabilities":
+        both = torch.cat([1 - scores, scores], 1) if single else scores
+        return (both + torch.finfo(torch.float32).tiny).log()
+    return torch.cat([torch.zeros_like(scores), scores], 1) if single else scores

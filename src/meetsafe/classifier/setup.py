@@ -1,0 +1,115 @@
+"""Working out a model's input from the model, the user's options and their images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+import torch
+
+from meetsafe.classifier.core import Classifier
+from meetsafe.data.geometry import Geometry
+from meetsafe.data.sources import Source, single_source
+from meetsafe.feedback import first_line, short_list, warn
+from meetsafe.models.model import Model
+from meetsafe.models.names import ModelLike, resolve_model
+from meetsafe.storage import PathLike
+
+SHAPE_SAMPLE = 64
+
+
+class InputOptions(TypedDict, total=False):
+    """How to load and feed a model; `meetsafe.fit` describes each."""
+
+    weights: PathLike | None
+    device: str | torch.device | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    size: int | tuple[int, int] | None
+    batch_size: int | None
+
+
+def _numbers(values: Any, name: str, least: float) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    numbers = torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
+    if not numbers or not all(least < number < math.inf for number in numbers):
+        raise ValueError(f"{name} must be finite{', and positive' * (least == 0)}; got {numbers}")
+    return tuple(numbers)
+
+
+def _sample_shapes(source: Source) -> set[tuple[int, ...]]:
+    shapes, failure = set(), ""
+    for row in np.unique(np.linspace(0, len(source) - 1, SHAPE_SAMPLE).astype(int)).tolist():
+        try:
+            shapes.add(tuple(source.pixels(row).shape))
+        except ValueError as error:
+            failure = f"{source.name(row) or f'image {row}'}: {error}"
+    if not shapes:
+        raise ValueError(failure)
+    return shapes
+
+
+def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
+    """The inputs that the model might take, likeliest first."""
+    sizes = None if size is None else {tuple(np.broadcast_to(size, 2).tolist())}
+    if own := model.geometry:
+        if sizes is None or sizes == {own.shape[1:]}:
+            return [own]
+        return [Geometry(own.channels, *sizes.pop(), resample=own.resample)]
+    shapes = _sample_shapes(source)
+    sizes = sizes or {shape[1:] for shape in shapes}
+    if len(sizes) > 1:
+        seen = short_list(f"{height}x{width}" for height, width in sorted(sizes))
+        raise ValueError(
+            f"the images differ in size ({seen}); give the model's with size= (--size)"
+        )
+    (height, width), channels = sizes.pop(), max(shape[0] for shape in shapes)
+    # Grey files may feed a colour model, and the other way round.
+    options = {1: (1, 3), 3: (3, 1)}.get(channels, (channels,))
+    return [Geometry(count, height, width) for count in options]
+
+
+def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None) -> Classifier:
+    """The model as a classifier, or a ValueError that says why it is none."""
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+    for name, values in [("mean", model.mean), ("std", model.std)]:
+        if values is not None and len(values) not in {1, geometry.channels}:
+            raise ValueError(f"{name} has {len(values)} values for {geometry.channels} channels")
+    try:
+        return Classifier(model, geometry, seed=seed, batch_size=batch_size)
+    except (RuntimeError, AssertionError, TypeError, IndexError) as error:
+        raise ValueError(
+            f"the model fails on images shaped {geometry.shape}: {first_line(error)}. If it takes "
+            "another size, give that with size= (--size)"
+        ) from error
+
+
+def wrap(
+    model: ModelLike, images: Any, *, seed: int = 0, **options: Unpack[InputOptions]
+) -> tuple[Classifier, Source]:
+    """A classifier for this model and these images, and the images as one source."""
+    if unknown := options.keys() - InputOptions.__annotations__.keys():
+        raise ValueError(f"unknown option {short_list(sorted(unknown))}")
+    loaded = resolve_model(model, options.get("weights"), options.get("device"))
+    loaded = replace(
+        loaded,
+        mean=_numbers(options.get("mean"), "mean", -math.inf) or loaded.mean,
+        std=_numbers(options.get("std"), "std", 0) or loaded.std,
+    )
+    source = single_source(images, loaded.geometry.channels if loaded.geometry else None)
+    failures = []
+    for geometry in _geometries(loaded, source, options.get("size")):
+        try:
+            classifier = checked(loaded, geometry, seed, options.get("batch_size"))
+        except ValueError as error:
+            failures.append(error)
+            continue
+        if classifier.form != "logits":
+            warn("the model returns probabilities; logits are recovered from them")
+        if classifier.is_random:
+            warn("the model is random in eval mode; its logits are averaged over seeded passes")
+        return classifier, source
+    raise failures[0]

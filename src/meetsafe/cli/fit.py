@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import meetsafe
+from meetsafe.cli.options import MODEL_HELP, given, model_options, seed_option, set_option, writable
+from meetsafe.cli.terminal import Command, printable, say
+
+
+@click.command(cls=Command, epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("clean", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=writable,
+    help="The guard file to write.",
+)
+@click.option("--alarm-rate", default="5%", help="The share of clean images that may be flagged.")
+@click.option(
+    "--detector", default="default", help="default, meetsafe, lrd, squeezing or whitening."
+)
+@click.option("--layer", multiple=True, help="A layer to tap, or several to choose from.")
+@set_option("detector", "components=16")
+@model_options
+@seed_option
+def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **options: Any) -> None:
+    """Build a guard for MODEL from CLEAN images.
+
+    CLEAN is a folder or an .npz file of images that the model never trained on, from the source
+    that it will see in use. A few hundred are enough, and no labels are needed.
+
+    \b
+    Example:
+      meetsafe fit timm:resnet18.a1_in1k photos/ -o guard.safetensors --alarm-rate 5%
+    """
+    from meetsafe.guard.file import KIND
+    from meetsafe.storage import check_replaceable
+
+    check_replaceable(output, KIND)
+    guard = meetsafe.fit(model, clean, verbose=False, **given(options) | settings)
+    guard.save(output)
+    say(guard.summary())
+    say(f"Wrote {printable(output)}")

@@ -1,0 +1,98 @@
+"""Options that several commands share."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+MODEL_HELP = """\b
+MODEL is one of:
+  timm:NAME, hf:NAME, torchvision:NAME   a hub's model, with its own preprocessing
+  file.py:function                       your function, which returns an nn.Module
+  file.pt2                               a torch.export archive"""
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(n) for n in text.strip("[]()").split(",")]
+    except ValueError:
+        raise click.BadParameter("write one number, or one a channel: 0.485,0.456,0.406") from None
+
+
+def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    height, _, width = text.lower().partition("x")
+    try:
+        return int(height), int(width or height)
+    except ValueError:
+        raise click.BadParameter("write 224, or height and width as 224x320") from None
+
+
+def _settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"write NAME=VALUE, not {pair!r}")
+        try:
+            value = json.loads(text.lower())
+        except ValueError:
+            value = text
+        settings[name.replace("-", "_")] = value
+    return settings
+
+
+def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    """Refuse an output that cannot be written before the work, not after it."""
+    if path is not None:
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise click.BadParameter(f"cannot write in {nearest}")
+    return path
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set."""
+    return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def set_option(whose: str, example: str) -> Decorator:
+    text = f"An option of the {whose}, such as {example}. May be repeated."
+    return click.option(
+        "--set", "settings", multiple=True, metavar="NAME=VALUE", callback=_settings, help=text
+    )
+
+
+loading_options = _together(
+    click.option("--weights", type=Path, metavar="FILE", help="Weights to load into the model."),
+    click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
+    click.option("--batch-size", type=int, help="Images a pass.  [default: by image size]"),
+)
+model_options = _together(
+    click.option("--mean", callback=_numbers, help="For a model that takes normalised input."),
+    click.option("--std", callback=_numbers, help="With --mean: 0.229,0.224,0.225, or one number."),
+    click.option(
+        "--size", callback=_size, help="The model's input: 224 or HxW.  [default: the images']"
+    ),
+    loading_options,
+)
+guard_options = _together(
+    click.option("--model", help="The guard's model. Needed unless it came from a hub."),
+    loading_options,
+)
+seed_option = click.option("--seed", type=int, default=0, help="Decides every random draw.")

@@ -1,0 +1,52 @@
+"""Scan rows as a table, JSON lines or CSV, written as they arrive."""
+
+import csv
+import json
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from meetsafe.cli.terminal import printable
+
+Row = dict[str, Any]
+Writer = Callable[[Row], object]
+
+COLUMNS = ("file", "label", "class_name", "flagged", "p_value", "score", "signal", "error")
+TABLE = "{:<8} {:>8}  {:<12} {:<24} {}"
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def _table(stream: TextIO) -> Writer:
+    print(TABLE.format("VERDICT", "P-VALUE", "SIGNAL", "LABEL", "FILE"), file=stream)
+
+    def write(row: Row) -> None:
+        if "error" in row:
+            cells = "ERROR", "", "", "", f"{row['file']}: {row['error']}"
+        else:
+            label = f"{row['label']} {row.get('class_name', '')}"[:24]
+            verdict = "FLAGGED" if row["flagged"] else "ok"
+            cells = verdict, f"{row['p_value']:.4f}", row["signal"] or "", label, row["file"]
+        print(printable(TABLE.format(*cells)), file=stream)
+
+    return write
+
+
+def _jsonl(stream: TextIO) -> Writer:
+    return lambda row: print(json.dumps(row, allow_nan=False), file=stream)
+
+
+def _cell(value: Any) -> Any:
+    """Text that a spreadsheet will not run as a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
+
+
+def _csv(stream: TextIO) -> Writer:
+    writer = csv.DictWriter(stream, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    return lambda row: writer.writerow({name: _cell(value) for name, value in row.items()})
+
+
+WRITERS = {"table": _table, "jsonl": _jsonl, "csv": _csv}

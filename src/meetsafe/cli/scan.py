@@ -1,0 +1,63 @@
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import click
+
+import meetsafe
+from meetsafe.cli.options import guard_options
+from meetsafe.cli.rows import WRITERS, Row
+from meetsafe.cli.terminal import ERROR_STATUS, Command, results
+
+
+def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
+    """Files share batches. A folder or an archive that fails is one error among the rows."""
+    from meetsafe.data.sources import holds_many
+
+    for many, group in groupby(paths, holds_many):
+        for images in group if many else [list(group)]:
+            try:
+                yield from guard.scan(images)
+            except ValueError as error:
+                if not many:
+                    raise
+                yield {"file": str(images), "error": str(error).removeprefix(f"{images}: ")}
+
+
+@click.command(cls=Command)
+@click.argument("guard_file", metavar="GUARD", type=Path)
+@click.argument("images", nargs=-1, required=True, type=Path)
+@click.option("--format", "form", type=click.Choice(list(WRITERS)), default="table")
+@guard_options
+def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) -> None:
+    """Classify IMAGES and flag those that look attacked.
+
+    IMAGES are files, folders or .npz archives. Each flagged image comes with the signal that fired.
+    The exit status is 0 if nothing is flagged, 1 if something is, and 2 after any error.
+
+    \b
+    Example:
+      meetsafe scan guard.safetensors uploads/ --format jsonl > verdicts.jsonl
+    """
+    guard, stream = meetsafe.load(guard_file, **options), results()
+    write = WRITERS[form](stream)
+    counts: Counter[str] = Counter()
+    for row in _rows(guard, images):
+        counts["errors" if "error" in row else "flagged" if row["flagged"] else "passed"] += 1
+        if stream.isatty() and sys.stderr.isatty():
+            # Clear the progress bar's line; it is drawn again below the row.
+            stream.write("\r\x1b[2K")
+        write(row)
+    stream.flush()
+    checked = counts["flagged"] + counts["passed"]
+    click.echo(
+        f"Flagged {counts['flagged']:,} of {checked:,} images; if all are clean, expect about "
+        f"{checked * guard.alarm_rate:,.1f}. Errors: {counts['errors']:,}.",
+        err=True,
+    )
+    click.get_current_context().exit(
+        ERROR_STATUS if counts["errors"] else int(counts["flagged"] > 0)
+    )

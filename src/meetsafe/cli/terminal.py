@@ -1,0 +1,90 @@
+"""Progress, warnings and errors on standard error, leaving standard output to results."""
+
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
+
+import click
+
+from meetsafe.feedback import Advance, MeetSafeWarning, progress_display
+
+ERROR_STATUS = 2
+
+
+def printable(text: object) -> str:
+    """Text with control characters written out, so that a file name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def results() -> TextIO:
+    """The real standard output."""
+    stream: TextIO = click.get_current_context().meta["results"]
+    return stream
+
+
+def say(text: str) -> None:
+    click.echo(text, file=results())
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
+    kind = "Note" if issubclass(category, MeetSafeWarning) else category.__name__
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def _bar(description: str, total: int | None) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # A log file gets one line a stage in place of the bar.
+    transient = console.is_terminal
+    with Progress(*columns, console=console, transient=transient, redirect_stdout=False) as bars:
+        task = bars.add_task(description, total=total)
+        yield lambda amount: bars.advance(task, amount)
+
+
+class Commands(click.Group):
+    """Makes every failure exit with status 2, since 1 means that something was flagged."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        settings = {"help_option_names": ["-h", "--help"], "show_default": True}
+        super().__init__(*args, context_settings=settings | {"max_content_width": 100}, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.meta["results"] = sys.stdout
+        display = progress_display.set(_bar)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", MeetSafeWarning)
+                # Such an image is refused, with a message of our own.
+                warnings.filterwarnings("ignore", message="Image size .* exceeds limit")
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            # Python would otherwise complain as it flushes on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (ValueError, OSError) as error:
+            click.echo(f"Error: {printable(error)}", err=True)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            progress_display.reset(display)
+        ctx.exit(ERROR_STATUS)
+
+
+class Command(click.Command):
+    """Sends what a user's model prints to standard error, where it cannot corrupt results."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with redirect_stdout(sys.stderr):
+            return super().invoke(ctx)

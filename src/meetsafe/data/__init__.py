@@ -1,0 +1,1 @@
+"""Images and labels, from whatever form users keep them in."""

@@ -1,0 +1,64 @@
+"""Image files and PIL images as pixels.
+
+The rules: EXIF rotation is applied, alpha is dropped (as torchvision's and timm's loaders drop it,
+so that the guard judges what their models would see), and 16-bit grey is scaled to [0, 1].
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from meetsafe.data.geometry import MAX_PIXELS, check_pixel_count, to_pixels
+from meetsafe.feedback import first_line
+
+# Pillow reads more, but some of the rest (EPS) hand the file to another program.
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
+GREY_MODES = {"1", "L", "LA", "La"}
+TOP_16_BIT = 65535
+
+
+def picture_pixels(picture: Image.Image) -> Tensor:
+    """A picture as (C, H, W) with one channel or three: uint8, or float if it is deeper."""
+    check_pixel_count(*picture.size)
+    # A phone's JPEG (MPO) carries previews and depth maps as extra frames; nothing shows them.
+    if getattr(picture, "is_animated", False) and picture.format != "MPO":
+        raise ValueError("it has several frames, and only one would be checked; save each apart")
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        deep = torch.from_numpy(np.array(picture, dtype=np.float32))[None]
+        return deep if picture.mode == "F" else deep / TOP_16_BIT
+    if picture.mode in {"P", "La"}:
+        picture = picture.convert("RGBA" if picture.mode == "P" else "LA")
+    return to_pixels(picture.convert("L" if picture.mode in GREY_MODES else "RGB"))
+
+
+def file_pixels(path: Path) -> Tensor:
+    """Decode a file. Whatever is wrong with it becomes a ValueError that says so."""
+    try:
+        with Image.open(path, formats=FORMATS) as picture:
+            return picture_pixels(picture)
+    except UnidentifiedImageError:
+        if path.stat().st_size == 0:
+            raise ValueError("the file is empty") from None
+        raise ValueError(f"not a readable image; the formats are {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"past the limit of {MAX_PIXELS:,} pixels; shrink it first") from None
+    except ValueError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise ValueError(f"cannot be read: {reason}") from error
+
+
+def looks_like_image(path: Path) -> bool:
+    """Whether the file starts as an image does, whatever its name."""
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except UnidentifiedImageError:
+        return False
+    except Exception:  # It may be one, so the scan should list its trouble.
+        return True
+    return True

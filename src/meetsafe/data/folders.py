@@ -1,0 +1,60 @@
+"""Finding the images in a folder."""
+
+import os
+from pathlib import Path
+
+from meetsafe.data.decode import looks_like_image
+from meetsafe.feedback import short_list, warn
+
+# The second line cannot be decoded. Listing it makes each such file an error, not clutter.
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2"}
+    | {".ppm", ".pgm", ".heic", ".heif", ".jxl", ".svg", ".ico", ".tga", ".dng", ".cr2", ".nef"}
+)
+LABEL_FILE = "labels.csv"
+OWN_FILES = {LABEL_FILE, "manifest.json"}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _is_image(path: Path) -> bool:
+    if _is_hidden(path.name):
+        return False
+    if path.is_file():
+        return path.suffix.lower() in IMAGE_SUFFIXES or looks_like_image(path)
+    # A dangling link is reported when it is read; opening a pipe or a device would hang.
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.exists()
+
+
+def _refuse(error: OSError) -> None:
+    raise ValueError(f"{error.filename}: cannot be listed: {error.strerror}") from error
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image at any depth, in a fixed order. Clutter is skipped and counted in a warning."""
+    images: list[Path] = []
+    skipped: list[str] = []
+    visited = {folder.resolve()}
+    for parent, subfolders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        for name in sorted(subfolders):
+            target = Path(parent, name).resolve()
+            if _is_hidden(name) or target in visited:
+                subfolders.remove(name)
+                skipped.append(f"{name}/")
+            else:
+                visited.add(target)
+        subfolders.sort()
+        for name in sorted(names):
+            path = Path(parent, name)
+            if _is_image(path):
+                images.append(path)
+            elif name.lower() not in OWN_FILES:
+                skipped.append(name)
+    clutter = f"skipped {len(skipped)} hidden or not an image: {short_list(skipped)}"
+    if not images:
+        raise ValueError(f"{folder}: no images found" + (f"; {clutter}" if skipped else ""))
+    if skipped:
+        warn(f"{folder}: {clutter}")
+    return images

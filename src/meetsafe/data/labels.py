@@ -1,0 +1,147 @@
+"""Labels as indices of the model's outputs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meetsafe.data.folders import LABEL_FILE
+from meetsafe.data.label_file import read_label_file
+from meetsafe.data.sources import FileSource, Source
+from meetsafe.feedback import short_list, warn
+
+# Spreadsheets write a whole number as 3, 3.0 or 3,00, but 1,000 and 1.000 could be a thousand.
+WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]+)([.,]0{1,2})?")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A model's outputs. Each name may list synonyms, separated by commas."""
+
+    count: int
+    names: Sequence[str] | None = None
+
+    def name(self, index: int) -> str:
+        return self.names[index].split(",")[0] if self.names else str(index)
+
+    def index_by_name(self) -> dict[str, int]:
+        """Every name and synonym that belongs to one class only."""
+        owners: dict[str, set[int]] = {}
+        for index, name in enumerate(self.names or ()):
+            for synonym in (name, *name.split(",")):
+                owners.setdefault(_name_key(synonym), set()).add(index)
+        return {name: min(indices) for name, indices in owners.items() if len(indices) == 1}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One class index a row. `text_order` is how ImageFolder would number the same folders."""
+
+    indices: Tensor
+    text_order: Tensor | None = None
+
+    def __getitem__(self, rows: Any) -> "Labels":
+        other = None if self.text_order is None else self.text_order[rows]
+        return Labels(self.indices[rows], other)
+
+    def note_absent(self, classes: Classes) -> None:
+        if absent := sorted(set(range(classes.count)) - set(self.indices.tolist())):
+            warn(
+                f"{len(absent)} of the model's {classes.count} classes have no image: "
+                f"{short_list(map(classes.name, absent))}"
+            )
+
+    def check_against(self, predicted: Tensor, classes: Classes) -> None:
+        """Warn of any sign that these labels do not number the classes as the model does."""
+        accuracy = float((predicted == self.indices).double().mean())
+        if self.text_order is not None:
+            other = float((predicted == self.text_order).double().mean())
+            if other > accuracy:
+                warn(
+                    f"folder names were read as class indices (accuracy {accuracy:.1%}), but in "
+                    f"text order, as ImageFolder numbers them, accuracy is {other:.1%}; rename "
+                    "the folders to the model's indices"
+                )
+        chance = 1 / classes.count
+        if accuracy < chance + 0.15 * (1 - chance):
+            warn(
+                f"accuracy on these labels is {accuracy:.1%}, near chance ({chance:.1%}); check "
+                "the class order, the weights, and the model's mean and std"
+            )
+
+
+def _name_key(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def _text_order(names: Sequence[str]) -> Tensor:
+    order = {name: index for index, name in enumerate(sorted(set(names)))}
+    return torch.tensor([order[name] for name in names])
+
+
+def _index_of_text(text: str, by_name: dict[str, int]) -> int | None:
+    number = WHOLE_NUMBER.fullmatch(text.strip())
+    return int(number[1]) if number else by_name.get(_name_key(text))
+
+
+def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels") -> Tensor:
+    """Check `count` labels, given as numbers or class names, and return them as indices."""
+    values = np.atleast_1d(labels.cpu().double() if isinstance(labels, Tensor) else labels)
+    if values.shape not in {(count,), (count, 1)}:
+        raise ValueError(f"{what}: expected {count}, one an image, but got shape {values.shape}")
+    values = values.reshape(count)
+    if values.dtype.kind in "US":
+        by_name = classes.index_by_name()
+        found = {text: _index_of_text(text, by_name) for text in set(values.astype(str).tolist())}
+        if unknown := sorted(text for text, index in found.items() if index is None):
+            raise ValueError(
+                f"{what}: {short_list(map(repr, unknown))} is neither a class index nor a name "
+                "of exactly one of the model's classes"
+            )
+        values = np.array([found[text] for text in values.astype(str).tolist()])
+    if values.dtype.kind not in "iufb":
+        raise ValueError(f"{what} must be class indices or names, not {values.dtype}")
+    if (wrong := values[~np.isin(values, np.arange(classes.count))]).size:
+        raise ValueError(
+            f"{what} must be whole numbers from 0 to {classes.count - 1}, the model's classes; "
+            f"got {short_list(f'{value:g}' for value in np.unique(wrong))}"
+        )
+    return torch.from_numpy(values.astype(np.int64))
+
+
+def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
+    if source.folder is None:
+        return None
+    for entry in source.folder.iterdir():
+        if entry.name.lower() == LABEL_FILE:
+            written = read_label_file(entry, source.paths)
+            return Labels(class_indices(written, len(source), classes, f"{entry}: labels"))
+    places = [path.relative_to(source.folder).parts for path in source.paths]
+    if any(len(parts) == 1 for parts in places):
+        return None
+    names = [parts[0] for parts in places]
+    by_name = classes.index_by_name()
+    found = [_index_of_text(name, by_name) for name in names]
+    if all(index is not None and 0 <= index < classes.count for index in found):
+        numbered = all(WHOLE_NUMBER.fullmatch(name) for name in names)
+        return Labels(torch.tensor(found), _text_order(names) if numbered else None)
+    if len(set(names)) == classes.count:
+        warn(f"class folders are numbered in text order: {short_list(sorted(set(names)))}")
+        return Labels(_text_order(names))
+    warn(
+        f"the folders {short_list(sorted(set(names)))} do not match the model's {classes.count} "
+        f"classes and give no labels; for labels, name them by class index or add a {LABEL_FILE}"
+    )
+    return None
+
+
+def find_labels(source: Source, given: Any, classes: Classes) -> Labels | None:
+    """The labels given, or else those that came with the images, if any."""
+    if given is None and isinstance(source, FileSource):
+        return _folder_labels(source, classes)
+    labels = source.labels() if given is None else given
+    return None if labels is None else Labels(class_indices(labels, len(source), classes))

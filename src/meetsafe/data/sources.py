@@ -1,0 +1,254 @@
+"""Where images come from. Each source gives raw pixels by row, without holding them all."""
+
+import mmap
+import os
+import tempfile
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from meetsafe.data.arrays import Array, as_batch, as_tensor
+from meetsafe.data.decode import file_pixels, picture_pixels
+from meetsafe.data.folders import find_images
+from meetsafe.feedback import first_line
+
+IMAGE_KEYS = ("image", "images", "img", "pixel_values")
+LABEL_KEYS = ("label", "labels")
+
+
+class Source(ABC):
+    """Rows of images. `pixels` raises ValueError for a row that cannot be read."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def pixels(self, row: int) -> Tensor:
+        """One image as (C, H, W), uint8 or float, at its own size."""
+
+    def name(self, row: int) -> str | None:
+        return None
+
+    def labels(self) -> Sequence[Any] | Array | None:
+        """The labels that came with the images, if any."""
+        return None
+
+
+class ArraySource(Source):
+    def __init__(
+        self, array: Array, channels: int | None, labels: Any = None, file: Path | None = None
+    ) -> None:
+        self.array = as_batch(array, channels)
+        self._labels, self._file = labels, file
+        base = array.base if isinstance(array, np.memmap) and array.mode == "r" else None
+        self._mapping = base if isinstance(base, mmap.mmap) else None
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def pixels(self, row: Any) -> Tensor:
+        """One image, or with an array of rows a batch."""
+        pixels = as_tensor(self.array[row])
+        if self._mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            # Or every page that was read would count as this process's memory.
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+        return pixels
+
+    def name(self, row: int) -> str | None:
+        return f"{self._file}[{row}]" if self._file else None
+
+    def labels(self) -> Any:
+        return self._labels
+
+
+class FileSource(Source):
+    """Image files; `folder` is where they were found, if they were not named one by one."""
+
+    def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
+        self.paths, self.folder = paths, folder
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def pixels(self, row: int) -> Tensor:
+        return file_pixels(self.paths[row])
+
+    def name(self, row: int) -> str:
+        return str(self.paths[row])
+
+
+class ItemSource(Source):
+    """A list or a map-style Dataset of images, or of (image, label) pairs or dicts."""
+
+    def __init__(self, items: Any, channels: int | None) -> None:
+        self.items, self.channels = items, channels
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def pixels(self, row: int) -> Tensor:
+        image = _split_item(self.items[row])[0]
+        if isinstance(image, Image.Image):
+            return picture_pixels(image)
+        if isinstance(image, str | os.PathLike):
+            return file_pixels(Path(image))
+        if not isinstance(image, Tensor | np.ndarray):
+            raise ValueError(f"expected an image, got {type(image).__name__}")
+        batch = as_batch(image[None] if image.ndim == 3 else image, self.channels)
+        if len(batch) != 1:
+            raise ValueError(f"expected one image, got a batch shaped {tuple(image.shape)}")
+        return as_tensor(batch[0])
+
+    def labels(self) -> list[Any] | None:
+        if _split_item(self.items[0])[1] is None:
+            return None
+        return [_split_item(self.items[row])[1] for row in range(len(self))]
+
+
+class Spool(Source):
+    """A stream copied to a temporary file, so that it is read once and can be revisited."""
+
+    def __init__(self, stream: Iterable[Source]) -> None:
+        self._labels: list[Any] = []
+        self._names: list[str | None] = []
+        self._places: list[tuple[int, tuple[int, ...], np.dtype[Any]]] = []
+        with tempfile.TemporaryFile() as file:
+            for source in stream:
+                labels = source.labels()
+                self._labels += [] if labels is None else np.asarray(labels).tolist()
+                for row in range(len(source)):
+                    array = _compact(source.pixels(row).cpu()).contiguous().numpy()
+                    self._places.append((file.tell(), array.shape, array.dtype))
+                    self._names.append(source.name(row))
+                    file.write(array.data)
+            # The duplicate handle keeps the unnamed file alive for as long as this object.
+            self._file = os.fdopen(os.dup(file.fileno()), "rb", buffering=0)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def pixels(self, row: int) -> Tensor:
+        offset, shape, dtype = self._places[row]
+        array = np.empty(shape, dtype)
+        self._file.seek(offset)
+        self._file.readinto(array.data)
+        return torch.from_numpy(array)
+
+    def name(self, row: int) -> str | None:
+        return self._names[row]
+
+    def labels(self) -> list[Any] | None:
+        return self._labels or None
+
+
+def _compact(pixels: Tensor) -> Tensor:
+    """The same values as bytes, if they are all on the 8-bit grid."""
+    if pixels.dtype == torch.uint8:
+        return pixels
+    as_bytes = (pixels * 255).round().to(torch.uint8)
+    return as_bytes if torch.equal(as_bytes / 255, pixels) else pixels.float()
+
+
+def _split_item(item: Any) -> tuple[Any, Any]:
+    """The image and the label, if any, in what a Dataset or a DataLoader gives."""
+    if isinstance(item, Mapping):
+        images = [item[key] for key in IMAGE_KEYS if key in item]
+        if not images:
+            raise ValueError(f"expected one of the keys {IMAGE_KEYS}, got {tuple(item)}")
+        return images[0], next((item[key] for key in LABEL_KEYS if key in item), None)
+    if isinstance(item, tuple | list) and item:
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _array_file(path: Path, channels: int | None) -> ArraySource:
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return ArraySource(loaded, channels, file=path)
+        with loaded:
+            if "images" not in loaded:
+                raise ValueError(f"it needs an array named 'images', but has {loaded.files}")
+            images = _mapped_member(loaded.zip, "images.npy")
+            return ArraySource(images, channels, loaded.get("labels"), path)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path}: not a readable array of images: {first_line(error)}") from error
+
+
+def _mapped_member(archive: zipfile.ZipFile, member: str) -> Array:
+    """An archive's array, unpacked to disk and mapped, since NumPy would read it all at once."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        array: Array = np.load(archive.extract(member, folder), mmap_mode="r", allow_pickle=False)
+        return array
+
+
+def holds_many(path: Path) -> bool:
+    return path.suffix.lower() in {".npz", ".npy"} or path.is_dir()
+
+
+def _path_source(path: Path, channels: int | None) -> Source:
+    if path.is_dir():
+        return FileSource(find_images(path), path)
+    return _array_file(path, channels) if holds_many(path) else FileSource([path])
+
+
+def sources(images: Any, channels: int | None, labels: Any = None) -> Iterator[Source]:
+    """The sources that `images` stands for: one, or one a batch if it can only be iterated."""
+    if isinstance(images, Source):
+        yield images
+    elif isinstance(images, Tensor | np.ndarray):
+        yield ArraySource(images, channels, None if labels is None else np.atleast_1d(labels))
+    elif isinstance(images, str | os.PathLike):
+        yield _path_source(Path(images), channels)
+    elif isinstance(images, Image.Image):
+        yield ItemSource([(images, labels)], channels)
+    elif isinstance(images, Sequence) and all(isinstance(i, str | os.PathLike) for i in images):
+        paths = [Path(path) for path in images]
+        if any(map(holds_many, paths)):
+            yield from (_path_source(path, channels) for path in paths)
+        else:
+            yield FileSource(paths)
+    elif _is_indexed(images):
+        yield ItemSource(images, channels)
+    elif isinstance(images, Iterable) and not isinstance(images, bytes | Mapping):
+        for item in images:
+            batch, batch_labels = _split_item(item)
+            yield from sources(batch, channels, batch_labels)
+    else:
+        raise ValueError(
+            "images must be a tensor, an array, PIL images, paths, a folder, a Dataset or a "
+            f"DataLoader, not {type(images).__name__}"
+        )
+
+
+def _is_indexed(images: Any) -> bool:
+    if isinstance(images, IterableDataset | bytes | Mapping):
+        return False
+    if isinstance(images, Sequence):
+        return getattr(_split_item(images[0])[0], "ndim", 0) < 4
+    return isinstance(images, Dataset) or (
+        hasattr(images, "__getitem__") and hasattr(images, "__len__")
+    )
+
+
+def single_source(images: Any, channels: int | None) -> Source:
+    """All of `images` as one source that can be revisited."""
+    stream = sources(images, channels)
+    first = list(islice(stream, 2))
+    source = first[0] if len(first) == 1 else Spool(chain(first, stream))
+    if len(source) == 0:
+        raise ValueError("no images were given")
+    return source

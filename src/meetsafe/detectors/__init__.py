@@ -1,0 +1,1 @@
+"""Detectors: signals and a head, and the recipes that pick them."""

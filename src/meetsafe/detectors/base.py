@@ -1,0 +1,100 @@
+"""Signals plus a head."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.fgsm import Fgsm
+from meetsafe.attacks.objective import Unguarded
+from meetsafe.attacks.task import Task
+from meetsafe.classifier import NOT_FINITE, Classifier, Trace
+from meetsafe.data.images import ImageSet
+from meetsafe.heads.base import Head
+from meetsafe.ops.squeezers import LEVELS
+from meetsafe.signals.base import Lesson, Signal
+
+# The paper's l2 radius of 5: in pixels for grey images, after normalising (std 1/4) for colour.
+GREY_RADIUS, COLOUR_RADIUS = 5.0, 1.25
+# Caps on what is learned from; every further image sharpens the calibration instead.
+MAX_HEAD_IMAGES, MAX_MEMORISED_IMAGES = 2000, 4000
+MEMORISED_SHARE = 2 / 3
+MIN_IMAGES = 20
+
+
+def fgsm_copies(classifier: Classifier, clean: Tensor) -> Tensor:
+    """The paper's FGSM (eq. 7), at least one grey level strong, against the model's own labels."""
+    radius = GREY_RADIUS if classifier.geometry.channels == 1 else COLOUR_RADIUS
+    eps = min(0.3, max(1 / LEVELS, radius / math.sqrt(clean[0].numel())))
+    clean, budget = clean.to(classifier.device), Budget("linf", eps).on_grid()
+    labels = classifier.trace(clean).label
+    task = Task(Unguarded(classifier), clean, labels, None, budget, torch.Generator())
+    return Fgsm().search(task)
+
+
+class Detector(nn.Module):
+    """Measures each signal on one shared pass, and scores the values with the head."""
+
+    def __init__(self, signals: Sequence[Signal], head: Head) -> None:
+        super().__init__()
+        self.signals, self.head = nn.ModuleList(signals), head
+        self._signals = tuple(signals)
+        self.names = [name for signal in signals for name in signal.names]
+        self._memorises = any(signal.memorises for signal in signals)
+
+    @property
+    def layers(self) -> set[str]:
+        return {layer for signal in self._signals for layer in signal.layers}
+
+    @property
+    def image_range(self) -> tuple[int, int]:
+        """The fewest images that it can be fitted on, and the most that it has use for."""
+        if self._memorises:
+            return 2 * MIN_IMAGES, MAX_MEMORISED_IMAGES + MAX_HEAD_IMAGES
+        return MIN_IMAGES, MAX_HEAD_IMAGES
+
+    @torch.no_grad()
+    def fit(self, classifier: Classifier, images: ImageSet, seed: int) -> None:
+        for_signals = for_head = images
+        if self._memorises:
+            split = round(len(images) * MEMORISED_SHARE)
+            for_signals, for_head = images[:split], images[split:]
+        generator = torch.Generator().manual_seed(seed)
+        lesson = Lesson(classifier, for_signals, partial(fgsm_copies, classifier), generator)
+        for signal in self._signals:
+            signal.fit(lesson)
+        self.fit_head(classifier, for_head, seed)
+
+    def fit_head(self, classifier: Classifier, images: ImageSet, seed: int) -> None:
+        self.head.fit(self.measure_all(classifier, images, "Fitting the score"), seed)
+
+    def measure(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        """Float64 values, a column for each name. A row is NaN if its logits are not finite."""
+        values = torch.cat([s(images, trace, classifier).double() for s in self._signals], 1)
+        return values.where(trace.logits.isfinite().all(1, keepdim=True), torch.nan)
+
+    @torch.no_grad()
+    def measure_all(self, classifier: Classifier, images: ImageSet, description: str) -> Tensor:
+        """The values of clean images, which must all be finite."""
+        values = torch.empty(len(images), len(self.names), dtype=torch.float64)
+        done = 0
+        for batch in images.tracked(description):
+            pixels = batch.to(classifier.device)
+            trace = classifier.trace(pixels, self.layers)
+            values[done : done + len(batch)] = self.measure(pixels, trace, classifier)
+            done += len(batch)
+        for row in images.rows[~values.isfinite().all(1).numpy()]:
+            raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
+        return values.to(classifier.device)
+
+    def describe(self) -> dict[str, Any]:
+        return {"signals": [s.describe() for s in self._signals], "head": self.head.describe()}
+
+    @classmethod
+    def rebuild(cls, description: Mapping[str, Any]) -> Self:
+        signals = [Signal.rebuild(signal) for signal in description["signals"]]
+        return cls(signals, Head.rebuild(description["head"]))

@@ -1,0 +1,16 @@
+"""The detector to use unless you are comparing detectors."""
+
+from meetsafe.detectors.base import Detector
+from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.signals.margin import LowMargin
+from meetsafe.signals.noise import Noise
+from meetsafe.signals.second_view import SecondView
+
+
+def default(view: str = "") -> Detector:
+    """Two passes and no labels.
+
+    A large change shows as noise, a small one that barely fools the model leaves a low margin, and
+    a small one that fools it well does not survive a second view.
+    """
+    return Detector([Noise(), LowMargin(), SecondView(view)], TailMaximum())

@@ -1,0 +1,48 @@
+"""MeetSafe (Stenhuis et al. 2025), and each of its three scores alone."""
+
+from collections.abc import Sequence
+
+from meetsafe.detectors.base import Detector
+from meetsafe.heads.mixture import Mixture
+from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.signals.lrd import Reachability
+from meetsafe.signals.squeezing import Squeezing
+from meetsafe.signals.whitening import Whitening
+
+
+def meetsafe(
+    layer: str | Sequence[str] = (),
+    components: int = 8,
+    neighbours: int = 8,
+    bags: int = 10,
+    units: int = 10,
+    pool: int = 500,
+    pooled: bool = False,
+    bits: int = 0,
+    literal: bool = False,
+) -> Detector:
+    """MS-8: a Gaussian mixture over hidden-unit density, squeezing and whitening. Three passes."""
+    density = Reachability(neighbours, bags, layer=layer, units=units, pool=pool, pooled=pooled)
+    return Detector(
+        [density, Squeezing(bits), Whitening(units, pool, literal)], Mixture(components)
+    )
+
+
+def lrd(
+    layer: str | Sequence[str] = (),
+    neighbours: int = 8,
+    bags: int = 10,
+    units: int = 10,
+    pool: int = 500,
+    pooled: bool = False,
+) -> Detector:
+    density = Reachability(neighbours, bags, layer=layer, units=units, pool=pool, pooled=pooled)
+    return Detector([density], TailMaximum())
+
+
+def squeezing(bits: int = 0) -> Detector:
+    return Detector([Squeezing(bits)], TailMaximum())
+
+
+def whitening(units: int = 10, pool: int = 500, literal: bool = False) -> Detector:
+    return Detector([Whitening(units, pool, literal)], TailMaximum())

@@ -1,0 +1,43 @@
+"""What the library tells its user while it works: warnings and progress."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+ProgressDisplay = Callable[[str, int | None], AbstractContextManager[Advance]]
+
+SHOWN_IN_LISTS = 5
+
+
+class MeetSafeWarning(UserWarning):
+    """Something about the input that does not stop the work but may change how to read it."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MeetSafeWarning, stacklevel=2)
+
+
+def short_list(items: Iterable[object]) -> str:
+    """The first few items, and how many more there are."""
+    words = [str(item) for item in items]
+    hidden = len(words) - SHOWN_IN_LISTS
+    return ", ".join(words[:SHOWN_IN_LISTS]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def _no_display(description: str, total: int | None) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda amount: None)
+
+
+progress_display: ContextVar[ProgressDisplay] = ContextVar("progress", default=_no_display)
+
+
+def progress(description: str, total: int | None) -> AbstractContextManager[Advance]:
+    """A bar on the installed display, if any. Call what it yields with each amount done."""
+    return progress_display.get()(description, total)

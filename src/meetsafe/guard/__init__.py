@@ -1,0 +1,1 @@
+"""A classifier, a detector and held-out clean scores."""

@@ -1,0 +1,40 @@
+"""The held-out clean scores that turn a score into a p-value."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from meetsafe.classifier import Classifier
+from meetsafe.detectors.base import Detector
+from meetsafe.guard.split import Distinct
+from meetsafe.ops.conformal import alarm_ranks
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Sorted `scores` of the images hashed in `held_out`. The detector saw those in `learned`."""
+
+    rate: float
+    scores: Tensor
+    held_out: Tensor
+    learned: Tensor
+
+    @classmethod
+    def measure(
+        cls,
+        classifier: Classifier,
+        detector: Detector,
+        held_out: Distinct,
+        learned: Tensor,
+        rate: float,
+    ) -> Self:
+        values = detector.measure_all(classifier, held_out.images, "Calibrating")
+        return cls(
+            rate, detector.head(values).amax(1).sort().values.cpu(), held_out.hashes, learned
+        )
+
+    @property
+    def threshold(self) -> float:
+        """An image is flagged exactly when its score is above this."""
+        return float(self.scores[-alarm_ranks(self.rate, len(self.scores))])

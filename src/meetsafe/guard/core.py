@@ -1,0 +1,164 @@
+"""The guard."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.objective import ChooseClass, Response
+from meetsafe.classifier import NOT_FINITE, plain_mode
+from meetsafe.classifier.identity import fingerprint, revision
+from meetsafe.data.images import ImageSet
+from meetsafe.data.sources import single_source, sources
+from meetsafe.detectors.base import MAX_HEAD_IMAGES
+from meetsafe.feedback import progress, warn
+from meetsafe.guard.calibration import Calibration
+from meetsafe.guard.file import Contents, write_guard
+from meetsafe.guard.split import Distinct, parse_rate
+from meetsafe.guard.verdict import Row, Verdict
+from meetsafe.ops.conformal import p_values, rate_interval
+from meetsafe.storage import PathLike
+
+
+class Guard:
+    """Classifies images and flags those that look attacked. `meetsafe.fit` makes one."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.classifier, self.detector = contents.classifier, contents.detector
+        self.name, self.calibration = contents.name, contents.calibration
+        self.fingerprint = contents.fingerprint
+        self._revision = revision(self.classifier.module)
+
+    @property
+    def alarm_rate(self) -> float:
+        return self.calibration.rate
+
+    @property
+    def alarm_interval(self) -> tuple[float, float]:
+        """The 95% interval of the true false-alarm rate, given the size of the calibration set."""
+        return rate_interval(self.alarm_rate, len(self.calibration.scores))
+
+    def __repr__(self) -> str:
+        return f"<Guard {self.name!r} at a {self.alarm_rate * 100:g}% alarm rate>"
+
+    def summary(self) -> str:
+        low, high = self.alarm_interval
+        return (
+            f"Detector {self.name!r} ({', '.join(self.detector.names)}), fitted on "
+            f"{len(self.calibration.learned):,} images and calibrated on "
+            f"{len(self.calibration.scores):,} others.\n"
+            f"False-alarm rate {self.alarm_rate * 100:g}% (95% interval {low:.2%} to {high:.2%}).\n"
+            "Use clean images that the model never trained on: its training images look too easy, "
+            "and real traffic would be flagged more often."
+        )
+
+    @plain_mode()
+    def __call__(self, images: Any) -> Verdict:
+        """Judge images. One that cannot be checked raises ValueError; `scan` goes on instead."""
+        parts = []
+        for batches in self._image_sets(images):
+            done = 0
+            for pixels in batches:
+                parts.append(verdict := self.judge(pixels))
+                for position in verdict.score.isnan().nonzero()[:1, 0].tolist():
+                    raise ValueError(f"{batches.name(done + position)}: {NOT_FINITE}")
+                done += len(pixels)
+        return Verdict.joined(parts, images.device if isinstance(images, Tensor) else "cpu")
+
+    def scan(self, images: Any) -> Iterator[Row]:
+        """Yield a row an image: its `file` and its verdict, or its `file` and an `error`."""
+        for batches in self._image_sets(images):
+            with progress("Scanning", len(batches)) as advance:
+                for batch in batches.batches():
+                    verdict = self.judge(batch.pixels)
+                    unscored = verdict.score.isnan().nonzero()[:, 0].tolist()
+                    errors = dict.fromkeys(unscored, NOT_FINITE) | batch.errors
+                    for position, row in enumerate(verdict.rows(self.classifier.classes)):
+                        outcome = {"error": errors[position]} if position in errors else row
+                        yield {"file": batches.name(batch.rows[position]), **outcome}
+                    advance(len(batch.rows))
+
+    @plain_mode()
+    def judge(self, pixels: Tensor) -> Verdict:
+        """One batch at the model's shape. An image with no finite score is flagged, with NaN."""
+        self._follow_model()
+        pixels = pixels.to(self.classifier.device)
+        trace = self.classifier.trace(pixels, self.detector.layers)
+        values = self.detector.measure(pixels, trace, self.classifier)
+        score = self.detector.head(values).amax(1).cpu()
+        checked = values.isfinite().all(1).cpu() & score.isfinite()
+        p_value = p_values(score, self.calibration.scores).where(checked, torch.nan)
+        return Verdict(
+            label=trace.label.cpu(),
+            flagged=~(p_value > self.alarm_rate),
+            p_value=p_value,
+            score=score.where(checked, torch.nan),
+            logits=trace.logits.cpu(),
+            signals=dict(zip(self.detector.names, values.cpu().unbind(1), strict=True)),
+            blame=self.detector.head.blame(values).cpu(),
+        )
+
+    def respond(self, images: Tensor, choose: ChooseClass) -> Response:
+        self._follow_model()
+        trace = self.classifier.trace(images, self.detector.layers)
+        trace = replace(trace, label=choose(trace.logits.detach()))
+        scores = self.detector.head(self.detector.measure(images, trace, self.classifier))
+        return Response(trace.logits, (scores - self.calibration.threshold).float())
+
+    def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        verdict = self.judge(images)
+        return verdict.label.to(images.device), verdict.flagged.to(images.device)
+
+    @plain_mode()
+    def recalibrate(self, images: Any, alarm_rate: float | str | None = None) -> Self:
+        """Move the guard, in place, to clean images from a new camera or source.
+
+        Given enough of them, a share first rescales the signals, so that one that the new source
+        has shifted does not drown the others. Never use images that an attacker could have sent.
+        """
+        self._follow_model()
+        rate = self.alarm_rate if alarm_rate is None else parse_rate(alarm_rate)
+        classifier, old = self.classifier, self.calibration
+        source = single_source(images, classifier.geometry.channels)
+        fresh = Distinct.of(classifier.images(source), classifier.seed)
+        if (known := torch.isin(fresh.hashes, old.learned)).any():
+            warn(f"left out {int(known.sum())} images that the detector was fitted on")
+            fresh = fresh[~known.numpy()]
+        for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
+        # Work on a copy, so that a failure leaves the guard as it was.
+        detector = copy.deepcopy(self.detector)
+        if len(for_head) >= detector.head.refit_images:
+            detector.fit_head(classifier, for_head.images, classifier.seed)
+        else:
+            for_head, held_out = fresh.split(rate, 0, 0)
+        learned = torch.cat([old.learned, for_head.hashes])
+        self.calibration = Calibration.measure(classifier, detector, held_out, learned, rate)
+        self.detector = detector
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically. It holds no weights of the model, and no code."""
+        self._follow_model()
+        write_guard(
+            path,
+            Contents(self.classifier, self.detector, self.name, self.calibration, self.fingerprint),
+        )
+
+    def _image_sets(self, images: Any) -> Iterator[ImageSet]:
+        total = 0
+        for source in sources(images, self.classifier.geometry.channels):
+            total += len(source)
+            yield self.classifier.images(source)
+        if total == 0:
+            raise ValueError("no images were given")
+
+    def _follow_model(self) -> None:
+        """Go with the module to another device, and refuse to go on if it has been retrained."""
+        if (current := revision(self.classifier.module)) != self._revision:
+            if fingerprint(self.classifier.module) != self.fingerprint:
+                raise ValueError("the model's weights changed after fitting; fit a new guard")
+            self.detector.to(self.classifier.device)
+            self._revision = current

@@ -1,0 +1,58 @@
+"""What a guard says about images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meetsafe.data.labels import Classes
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One entry an image. `flagged` is `p_value <= alarm_rate`; a higher score is more suspicious.
+
+    `signals` holds each signal's own values, and `blame` the index among them of the most unusual.
+    """
+
+    label: Tensor
+    flagged: Tensor
+    p_value: Tensor
+    score: Tensor
+    logits: Tensor
+    signals: dict[str, Tensor]
+    blame: Tensor
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def __bool__(self) -> bool:
+        raise ValueError("a Verdict is neither true nor false; test `.flagged`")
+
+    @property
+    def fired(self) -> list[str | None]:
+        """The signal behind each flag, and None for an image that passed."""
+        names = list(self.signals)
+        pairs = zip(self.blame.tolist(), self.flagged.tolist(), strict=True)
+        return [names[index] if flagged else None for index, flagged in pairs]
+
+    def rows(self, classes: Classes) -> Iterator[Row]:
+        """Plain values, as `scan` writes them."""
+        columns = (self.label, self.flagged, self.p_value, self.score)
+        for *values, signal in zip(*(c.tolist() for c in columns), self.fired, strict=True):
+            row = dict(zip(("label", "flagged", "p_value", "score"), values, strict=True))
+            row["signal"] = signal
+            yield row | {"class_name": classes.name(row["label"])} if classes.names else row
+
+    @staticmethod
+    def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
+        def join(tensors: list[Tensor]) -> Tensor:
+            return torch.cat(tensors).to(device)
+
+        signals = {name: join([p.signals[name] for p in parts]) for name in parts[0].signals}
+        names = ("label", "flagged", "p_value", "score", "logits", "blame")
+        return Verdict(signals=signals, **{n: join([getattr(p, n) for p in parts]) for n in names})

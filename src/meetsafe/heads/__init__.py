@@ -1,0 +1,1 @@
+"""Heads: the signals of an image in, one score out."""

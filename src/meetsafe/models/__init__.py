@@ -1,0 +1,1 @@
+"""Architectures, and the names by which users point at a model."""

@@ -1,0 +1,103 @@
+"""Turning a model's name into the model."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from meetsafe.feedback import first_line
+from meetsafe.models.exported import from_export
+from meetsafe.models.hubs import HUBS
+from meetsafe.models.model import Model
+from meetsafe.models.weights import load_weights
+from meetsafe.storage import PathLike
+
+ModelLike = nn.Module | Model | PathLike
+
+FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function or a torch.export archive (.pt2)"
+
+
+def is_hub_name(name: str) -> bool:
+    return name.partition(":")[0] in HUBS and ":" in name
+
+
+def _from_hub(name: str, weights: Path | None) -> Model:
+    hub, _, identifier = name.partition(":")
+    try:
+        model = HUBS[hub](identifier, weights)
+    except ImportError as error:
+        raise ValueError(
+            f"{name} needs a package that is missing; install meetsafe's [{hub}] extra: "
+            f"{first_line(error)}"
+        ) from error
+    except Exception as error:  # Each hub has its own errors for a bad name or a failed download.
+        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
+    if hub == "hf" and Path(identifier).is_dir():
+        name = f"hf:{Path(identifier).resolve()}"
+    return replace(model, name=None if weights else name)
+
+
+def _from_code(path: Path, function: str) -> Model:
+    spec = importlib.util.spec_from_file_location(f"meetsafe_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ValueError(f"{path}: no such Python file")
+    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As when the file is run as a script, it can import its neighbours.
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(code)
+        module = getattr(code, function)()
+    except Exception as error:  # The user's code can raise anything.
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise ValueError(f"{path}:{function} failed with {reason}") from error
+    finally:
+        sys.path.remove(folder)
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{path}:{function} returned {type(module).__name__}, not an nn.Module")
+    return Model(module)
+
+
+def _from_name(name: str, weights: Path | None) -> Model:
+    if is_hub_name(name):
+        return _from_hub(name, weights)
+    file, _, function = name.rpartition(":")
+    if file.lower().endswith(".py"):
+        model = _from_code(Path(file), function)
+    elif name.lower().endswith(".pt2"):
+        if not Path(name).is_file():
+            raise ValueError(f"{name}: no such file")
+        model = from_export(Path(name))
+    else:
+        hint = "; give a weights file with --weights, beside its architecture"
+        raise ValueError(f"{name} is not a model name; use {FORMS}{hint * Path(name).is_file()}")
+    if weights is not None:
+        load_weights(model.module, weights)
+    return model
+
+
+def resolve_model(
+    model: ModelLike, weights: PathLike | None = None, device: str | torch.device | None = None
+) -> Model:
+    """Load a named model onto `device`, by default a GPU if there is one. A module stays put."""
+    if isinstance(model, nn.Module | Model):
+        if weights is not None or device is not None:
+            raise ValueError("weights= and device= go with a model name; set up a module yourself")
+        return model if isinstance(model, Model) else Model(model)
+    if not isinstance(model, str | os.PathLike):
+        raise ValueError(
+            f"model must be an nn.Module or one of {FORMS}, not {type(model).__name__}"
+        )
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device {device} is not available: {first_line(error)}") from error
+    # Weights made in inference mode could not be attacked.
+    with torch.inference_mode(False):
+        loaded = _from_name(os.fspath(model), None if weights is None else Path(weights))
+        loaded.module.to(device)
+    return loaded

@@ -1,0 +1,90 @@
+"""Weights files, in the forms that training scripts leave them."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from meetsafe.feedback import first_line, short_list
+
+State = dict[str, Tensor]
+
+USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+MAX_NESTING = 3
+
+
+def _read(path: Path) -> Any:
+    if not path.is_file():
+        raise ValueError(f"{path}: no such weights file")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path}: the weights file is empty")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            f"{path}: holds something other than tensors, and loading that could run code; save "
+            "model.state_dict() on its own"
+        ) from None
+    except Exception as error:  # torch.load and safetensors raise many kinds for a damaged file.
+        raise ValueError(f"{path}: cut short, or not weights: {first_line(error)}") from error
+
+
+def _nested_states(content: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], State]]:
+    if isinstance(content, Mapping) and len(place) <= MAX_NESTING:
+        state = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+        if state:
+            yield place, state
+        for key, value in content.items():
+            yield from _nested_states(value, (*place, str(key)))
+
+
+def _bare_key(key: str) -> str:
+    """A key without what DataParallel and torch.compile add."""
+    return ".".join(part for part in key.split(".") if part not in {"module", "_orig_mod"})
+
+
+def _renamed(state: State, wanted: Mapping[str, Any]) -> State:
+    """The state under the module's own keys. Training wrappers add a prefix such as `model.`."""
+    own = {_bare_key(key): key for key in wanted}
+    bare = {_bare_key(key): value for key, value in state.items()}
+    prefixes = ["", *sorted({key.partition(".")[0] + "." for key in bare})]
+    prefix = max(prefixes, key=lambda p: sum(p + key in bare for key in own))
+    kept = {key.removeprefix(prefix): bare[key] for key in bare if key.startswith(prefix)}
+    return {own.get(key, key): value for key, value in kept.items()}
+
+
+def read_weights(path: Path, module: nn.Module) -> State:
+    """The state in the file that best matches the module, on the CPU. No code is run."""
+    wanted = module.state_dict()
+    states = {place: _renamed(state, wanted) for place, state in _nested_states(_read(path), ())}
+    if not states:
+        raise ValueError(f"{path}: holds no named tensors; save model.state_dict()")
+    matches = {place: len(state.keys() & wanted.keys()) for place, state in states.items()}
+    best = [place for place in states if matches[place] == max(matches.values())]
+    usual = [place for place in best if not place or place[-1] in USUAL_KEYS]
+    if len(best) > 1 and len(usual) != 1 and matches[best[0]]:
+        raise ValueError(
+            f"{path}: holds several sets of weights ({short_list('.'.join(p) for p in best)}); "
+            "save the one you serve on its own"
+        )
+    return states[(usual or best)[0]]
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    state, wanted = read_weights(path, module), module.state_dict()
+    # Old checkpoints lack this counter, which plays no part in a prediction.
+    state = {k: v for k, v in wanted.items() if k.endswith("num_batches_tracked")} | state
+    troubles = {
+        "missing": [key for key in wanted if key not in state],
+        "unexpected": [key for key in state if key not in wanted],
+        "wrong shape": [k for k in state if k in wanted and state[k].shape != wanted[k].shape],
+    }
+    if found := [f"{what}: {short_list(keys)}" for what, keys in troubles.items() if keys]:
+        raise ValueError(f"{path}: these weights do not fit the model; {'; '.join(found)}")
+    module.load_state_dict(state)

@@ -1,0 +1,36 @@
+"""Rounding and median smoothing, with gradients that an attack can use."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+LEVELS = 255
+
+
+def straight_through(exact: Tensor, surrogate: Tensor) -> Tensor:
+    """The values of `exact` with the gradient of `surrogate`."""
+    if not surrogate.requires_grad:
+        return exact
+    return exact.detach() + (surrogate - surrogate.detach())
+
+
+def reduce_bits(images: Tensor, bits: int = 8) -> Tensor:
+    """Round to `bits` a channel. The gradient is the identity's."""
+    top = 2**bits - 1
+    return straight_through((images.detach() * top).round_().div_(top), images)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return (images.detach() * LEVELS).round_().to(torch.uint8)
+
+
+def median_2x2(images: Tensor) -> Tensor:
+    """The upper middle of each pixel and its upper and left neighbours, as SciPy takes it."""
+    padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
+    left, right = padded[..., :-1], padded[..., 1:]
+    high, low = torch.maximum(left, right), torch.minimum(left, right)
+    # The second largest of two sorted pairs: the lesser high or the greater low.
+    return torch.maximum(
+        torch.minimum(high[..., :-1, :], high[..., 1:, :]),
+        torch.maximum(low[..., :-1, :], low[..., 1:, :]),
+    )

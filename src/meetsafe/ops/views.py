@@ -1,0 +1,19 @@
+"""Small changes that a clean image's class survives and a fitted perturbation does not."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def shift(images: Tensor) -> Tensor:
+    """One pixel down and right, repeating the edge."""
+    return F.pad(images[..., :-1, :-1], (1, 0, 1, 0), mode="replicate")
+
+
+def mirror_and_shift(images: Tensor) -> Tensor:
+    return shift(images.flip(3))
+
+
+# From the most disruptive to the least.
+VIEWS: dict[str, Callable[[Tensor], Tensor]] = {"mirror-shift": mirror_and_shift, "shift": shift}

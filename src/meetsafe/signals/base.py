@@ -1,0 +1,63 @@
+"""What every signal is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from meetsafe.classifier import Classifier, Trace
+from meetsafe.data.images import ImageSet
+from meetsafe.storage import Part
+
+# Pixel values kept in memory as clean and attacked pairs: 1,024 CIFAR images, or 128 photos.
+MAX_PAIRS, MAX_PAIR_VALUES = 1024, 20_000_000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a signal may learn from. `attack` gives a batch's FGSM versions."""
+
+    classifier: Classifier
+    images: ImageSet
+    attack: Callable[[Tensor], Tensor]
+    generator: torch.Generator
+
+    @cached_property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Batches of clean images and their attacked versions, made when first asked for."""
+        count = min(MAX_PAIRS, max(2, MAX_PAIR_VALUES // self.classifier.probe()[0].numel()))
+        batches = self.images[:count].tracked("Attacking with FGSM")
+        return [(clean, self.attack(clean).cpu()) for clean in batches]
+
+    def paired(self, measure: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """A measurement of every clean image in the pairs, and of every attacked one."""
+        device = self.classifier.device
+        clean, attacked = (
+            torch.cat([measure(pair[side].to(device)) for pair in self.pairs]) for side in (0, 1)
+        )
+        return clean, attacked
+
+
+class Signal(Part):
+    """Gives one column for each of its `names`, differentiably.
+
+    `memorises` says that the images it was fitted on get unusual values, so that a head must be
+    fitted on others.
+    """
+
+    names: ClassVar[tuple[str, ...]]
+    memorises: ClassVar[bool] = False
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The layers that it needs in the trace."""
+        return ()
+
+    def fit(self, lesson: Lesson) -> None:
+        """Learn from clean images. Gradients are off."""
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,53 @@
+"""Local reachability density of hidden units, with feature bagging."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meetsafe.classifier import Classifier, Trace
+from meetsafe.ops.neighbours import k_distances, mean_reachability
+from meetsafe.signals.base import Lesson
+from meetsafe.signals.hidden_units import HiddenUnits
+
+
+def draw_bags(features: int, bags: int, generator: torch.Generator) -> Tensor:
+    """Masks of half to all but one of the features (Lazarevic and Kumar 2005); one bag has all."""
+    if bags == 1 or features == 1:
+        return torch.ones(1, features, dtype=torch.bool)
+    sizes = torch.randint(features // 2, features, (bags, 1), generator=generator)
+    return torch.rand(bags, features, generator=generator).argsort(1) < sizes
+
+
+class Reachability(HiddenUnits):
+    """1 / LRD among clean references, averaged over bags of units: H0 in Stenhuis et al. (2025)."""
+
+    kind = "lrd"
+    names = ("lrd",)
+    settings = (*HiddenUnits.settings, "neighbours")
+    fitted = (*HiddenUnits.fitted, "references", "masks", "k_distances")
+    references: Tensor
+    masks: Tensor
+    k_distances: Tensor
+
+    def __init__(self, neighbours: int = 8, bags: int = 10, **units: Any) -> None:
+        super().__init__(**units)
+        self.neighbours, self.bags = neighbours, bags
+
+    def fit(self, lesson: Lesson) -> None:
+        if len(lesson.images) <= self.neighbours:
+            raise ValueError(f"{self.neighbours} neighbours need more clean images; add some")
+        self.references = self.choose_units(lesson)
+        masks = draw_bags(self.references.shape[1], self.bags, lesson.generator)
+        self.masks = masks.to(self.references.device)
+        self.k_distances = torch.stack(
+            [k_distances(self.references[:, mask], self.neighbours) for mask in self.masks]
+        )
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        units = self.standardised(trace)
+        bagged = [
+            mean_reachability(units * mask, self.references * mask, k_distance, self.neighbours)
+            for mask, k_distance in zip(self.masks, self.k_distances, strict=True)
+        ]
+        return torch.stack(bagged, 1).mean(1, keepdim=True)

@@ -1,0 +1,17 @@
+"""The model's own confidence."""
+
+from torch import Tensor
+
+from meetsafe.classifier import Classifier, Trace
+from meetsafe.ops.margins import margin
+from meetsafe.signals.base import Signal
+
+
+class LowMargin(Signal):
+    """Minus the predicted class's logit margin. Least-norm attacks stop just past the boundary."""
+
+    kind = "margin"
+    names = ("low-margin",)
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        return -margin(trace.logits, trace.label)[:, None]

@@ -1,0 +1,46 @@
+"""How the prediction fares when the image is moved a little."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.classifier import Classifier, Trace
+from meetsafe.ops.margins import margin
+from meetsafe.ops.views import VIEWS
+from meetsafe.signals.base import Lesson, Signal
+
+SAMPLE = 512
+# A view may lose this many more of the clean predictions than the gentlest view does.
+TOLERATED_LOSS = 0.1
+
+
+class SecondView(Signal):
+    """Minus the predicted class's margin in a second view, and how far that margin dropped.
+
+    Unless `view` is given, it is the most disruptive one that clean predictions survive: mirroring
+    suits photos and ruins digits.
+    """
+
+    kind = "second-view"
+    names = ("view-margin", "view-drop")
+    settings = ("view",)
+
+    def __init__(self, view: str = "") -> None:
+        super().__init__()
+        if view and view not in VIEWS:
+            raise ValueError(f"view must be one of {', '.join(VIEWS)}, not {view!r}")
+        self.view = view
+
+    def fit(self, lesson: Lesson) -> None:
+        if self.view:
+            return
+        images, predict = lesson.images[:SAMPLE], lesson.classifier.quick_logits
+        kept = dict.fromkeys(VIEWS, 0.0)
+        for batch in images.tracked("Choosing a view"):
+            label = predict(batch).argmax(1)
+            for name, view in VIEWS.items():
+                kept[name] += int((predict(view(batch)).argmax(1) == label).sum()) / len(images)
+        self.view = next(v for v in VIEWS if kept[v] >= max(kept.values()) - TOLERATED_LOSS)
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        second = margin(classifier.quick_logits(VIEWS[self.view](images)), trace.label)
+        return torch.stack([-second, margin(trace.logits, trace.label) - second], 1)

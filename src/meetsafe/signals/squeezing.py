@@ -1,0 +1,43 @@
+"""Feature squeezing (Xu et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.classifier import Classifier, Trace
+from meetsafe.ops.squeezers import median_2x2, reduce_bits
+from meetsafe.signals.base import Lesson, Signal
+
+SAMPLE = 256
+# Grey images with this share of nearly black or white pixels are line art, as MNIST is.
+LINE_ART_SHARE = 0.8
+
+
+class Squeezing(Signal):
+    """The larger l1 change in the softmax under fewer bits or a 2x2 median: the paper's H1.
+
+    Unless `bits` is given, line art gets one bit and everything else five.
+    """
+
+    kind = "squeezing"
+    names = ("squeezing",)
+    settings = ("bits",)
+
+    def __init__(self, bits: int = 0) -> None:
+        super().__init__()
+        self.bits = bits
+
+    def fit(self, lesson: Lesson) -> None:
+        if not self.bits:
+            extreme = [
+                ((b - 0.5).abs() > 0.4).float().mean((1, 2, 3)) for b in lesson.images[:SAMPLE]
+            ]
+            is_grey = lesson.classifier.geometry.channels == 1
+            self.bits = 1 if is_grey and torch.cat(extreme).mean() > LINE_ART_SHARE else 5
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        original = trace.logits.softmax(1)
+        changes = [
+            (classifier.quick_logits(squeezed).softmax(1) - original).abs().sum(1)
+            for squeezed in (reduce_bits(images, self.bits), median_2x2(images))
+        ]
+        return torch.maximum(*changes)[:, None]
