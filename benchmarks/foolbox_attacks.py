@@ -1,12 +1,13 @@
-"""Attacked images from foolbox at its default settings, as they would be saved: on the 8-bit grid."""
+"""Attacked images from foolbox at its default settings, rounded to 8 bits as a file would be."""
 
 import copy
+from dataclasses import dataclass
 
 import foolbox
 import torch
 from torch import Tensor, nn
 
-BATCH = 50
+BATCH_VALUES = 800_000
 STRETCH, MAX_STRETCHES = 1.1, 60
 
 PEERS = {
@@ -24,34 +25,40 @@ def to_8_bits(images: Tensor) -> Tensor:
 
 @torch.no_grad()
 def fooled(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    return torch.cat([model(batch).argmax(1) for batch in images.split(BATCH)]) != labels
+    return model(images).argmax(1) != labels
 
 
 def stretched(model: nn.Module, clean: Tensor, found: Tensor, labels: Tensor) -> Tensor:
-    """Grow each least-norm change until it survives rounding."""
-    images = to_8_bits(found)
+    """Grow each least-norm change by a tenth at a time until it survives rounding."""
+    images, lost = to_8_bits(found), torch.ones(len(found), dtype=torch.bool)
     for times in range(1, MAX_STRETCHES + 1):
-        lost = ~fooled(model, images, labels)
+        lost[lost.clone()] = ~fooled(model, images[lost], labels[lost])
         if not lost.any():
             break
         images[lost] = to_8_bits(clean + STRETCH**times * (found - clean))[lost]
     return images
 
 
-def attacked(
-    model: nn.Module, clean: Tensor, labels: Tensor, name: str, eps: float | None
-) -> Tensor:
-    """The attacked images that still fool the model once rounded."""
-    torch.manual_seed(0)
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
-    target = foolbox.PyTorchModel(frozen.to(memory_format=torch.channels_last), bounds=(0, 1))
-    results = []
-    for images, classes in zip(clean.split(BATCH), labels.split(BATCH), strict=True):
-        _, found, _ = PEERS[name]()(target, images, classes, epsilons=eps)
-        if eps is None:
-            results.append(stretched(model, images, found, classes))
-        else:
-            # Rounding the change toward zero would weaken it; nearest keeps the peer's strength.
-            results.append(to_8_bits(found))
-    images = torch.cat(results)
-    return images[fooled(model, images, labels)]
+@dataclass(frozen=True)
+class PeerAttack:
+    title: str
+    peer: str
+    eps: float | None = None
+    stretch: bool = False
+
+    def successes(self, model: nn.Module, clean: Tensor, labels: Tensor, wanted: int) -> Tensor:
+        """Attack correctly classified images until `wanted` still fool the model once rounded."""
+        torch.manual_seed(0)
+        frozen = copy.deepcopy(model).eval().requires_grad_(False)
+        target = foolbox.PyTorchModel(frozen.to(memory_format=torch.channels_last), (0, 1), "cpu")
+        size, kept = min(100, BATCH_VALUES // clean[0].numel()), []
+        for batch, truth in zip(clean.split(size), labels.split(size), strict=True):
+            right = ~fooled(model, batch, truth)
+            images, classes = batch[right], truth[right]
+            if right.any():
+                _, found, _ = PEERS[self.peer]()(target, images, classes, epsilons=self.eps)
+                found = stretched(model, images, found, classes) if self.stretch else found
+                kept += list(to_8_bits(found)[fooled(model, to_8_bits(found), classes)])
+            if len(kept) >= wanted:
+                break
+        return torch.stack(kept)

@@ -38,11 +38,14 @@ def write_atomically(path: PathLike, content: bytes) -> None:
             partial.unlink()
 
 
+def _packed(tensor: Tensor) -> Tensor:
+    # `contiguous` would keep the strides of a view with one element.
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
 def tensor_digest(tensor: Tensor) -> bytes:
     digest = hashlib.sha256(str(tuple(tensor.shape)).encode())
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
-    if flat.numel():
-        digest.update(flat.view(torch.uint8).numpy().data)
+    digest.update(_packed(tensor).view(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
@@ -67,7 +70,7 @@ def write_file(
 ) -> None:
     check_replaceable(path, kind)
     text = json.dumps(header, allow_nan=False)
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    copies = {name: _packed(tensor) for name, tensor in tensors.items()}
     metadata = {
         "format": f"meetsafe-{kind}",
         "format_version": str(version),

@@ -24,7 +24,8 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def lengths(changes: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(changes, dim=(1, 2, 3))
+    norms: Tensor = torch.linalg.vector_norm(changes, dim=(1, 2, 3))
+    return norms
 
 
 def unit_length(changes: Tensor) -> Tensor:
@@ -149,7 +150,7 @@ class Budget:
         return self.admit(images, clean)
 
     def _scaled_to_fit(self, images: Tensor, clean: Tensor, most: float) -> Tensor:
-        """The longest multiple of each change, up to `most`, that stays in the ball once rounded."""
+        """The longest multiple of each change, up to `most`, that fits once rounded."""
         change = images - clean
         # A slight, fixed unevenness breaks ties, or equal entries would all round up at once.
         places = torch.arange(change.shape[1:].numel(), device=change.device)

@@ -34,9 +34,13 @@ _running = threading.RLock()
 @contextmanager
 def plain_mode() -> Iterator[None]:
     """No gradients, inference mode or autocast, whatever the caller has turned on."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        with torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else nullcontext():
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else nullcontext(),
+    ):
+        yield
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Classifier:
         self._batch_size = batch_size
         self.form: OutputForm = "logits"
         with torch.no_grad(), self._borrowed(), self._seeded():
-            probe = self.probe()
+            probe = self._one_call(self.probe())
             with Squashes() as squashes:
                 scores = self._scores(probe)
             scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
@@ -98,8 +102,9 @@ class Classifier:
     @cached_property
     def layers(self) -> dict[str, Layer]:
         """Every layer that can be tapped, by name."""
+        probe = self._one_call(self.probe())
         with torch.no_grad(), self._borrowed(), self._seeded():
-            return survey(self.module, lambda: self._scores(self.probe()), PROBE_IMAGES)
+            return survey(self.module, lambda: self._scores(probe), len(probe))
 
     def blocks(self) -> list[str]:
         """The layers worth tapping when the user names none."""
@@ -132,10 +137,14 @@ class Classifier:
         images = images.to(self.device)
         with self._borrowed():
             if self.is_random or self.mixes_images:
-                alone = [self._averaged(image, taps) for image in images.split(1)]
-                outputs = {name: torch.cat([each[name] for each in alone]) for name in alone[0]}
+                parts = [self._averaged(image, taps) for image in images.split(1)]
             else:
-                outputs = self._pass(images, taps)
+                parts = [
+                    self._pass(part, taps) for part in images.split(self.model.batch_limits[1])
+                ]
+        outputs = (
+            parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
+        )
         logits = outputs[LOGITS][..., 0]
         return Trace(logits, logits.argmax(1), {name: outputs[name] for name in layers})
 
@@ -158,8 +167,15 @@ class Classifier:
                     outputs[name] = layer.arranged(output)
 
         with watching(self.module, {layer.path for layer in taps.values()}, seen):
-            outputs[LOGITS] = self._logits(images)[..., None]
-        return outputs
+            outputs[LOGITS] = self._logits(self._one_call(images))[..., None]
+        return {name: output[: len(images)] for name, output in outputs.items()}
+
+    def _one_call(self, images: Tensor) -> Tensor:
+        """The images, cut or padded to a batch size that the module takes."""
+        fewest, most = self.model.batch_limits
+        if len(images) >= fewest:
+            return images[:most]
+        return torch.cat([images, images[:1].expand(fewest - len(images), -1, -1, -1)])
 
     def _logits(self, images: Tensor) -> Tensor:
         with Squashes() if self.form == "squashed" else nullcontext() as squashes:

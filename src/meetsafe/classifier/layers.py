@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from meetsafe.feedback import short_list
 
 LOGITS = "logits"
-MAX_BLOCKS = 8
+MAX_BLOCKS = 12
 # A module that holds more than this share of the model's steps is a container, not a block.
 CONTAINER_SHARE = 1 / 3
 
@@ -117,6 +117,9 @@ def blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
     ]
     # Feature maps and tokens are the paper's blocks; a network of dense layers has none.
     names = [name for name in names if max(layers[name].shape[1:], default=1) > 1] or names
+    # Among real blocks, a lone activation or dropout adds nothing.
+    built = [name for name in names[1:] if inside[layers[name].path]]
+    names = names[:1] + built if len(built) > 1 else names
     stride = -(-len(names) // MAX_BLOCKS)
     return names[::-stride][::-1] if names else [LOGITS]
 

@@ -57,7 +57,8 @@ def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None
     if own := model.geometry:
         if sizes is None or sizes == {own.shape[1:]}:
             return [own]
-        return [Geometry(own.channels, *sizes.pop(), resample=own.resample)]
+        height, width = sizes.pop()
+        return [Geometry(own.channels, height, width, resample=own.resample)]
     shapes = _sample_shapes(source)
     sizes = sizes or {shape[1:] for shape in shapes}
     if len(sizes) > 1:

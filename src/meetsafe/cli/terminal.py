@@ -30,7 +30,9 @@ def say(text: str) -> None:
     click.echo(text, file=results())
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
+def _show_warning(
+    message: Warning | str, category: type[Warning], *where: Any, **more: Any
+) -> None:
     kind = "Note" if issubclass(category, MeetSafeWarning) else category.__name__
     print(f"{kind}: {printable(message)}", file=sys.stderr)
 
@@ -79,7 +81,7 @@ class Commands(click.Group):
             traceback.print_exc()
         finally:
             progress_display.reset(display)
-        ctx.exit(ERROR_STATUS)
+        raise click.exceptions.Exit(ERROR_STATUS)
 
 
 class Command(click.Command):

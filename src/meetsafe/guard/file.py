@@ -89,20 +89,19 @@ def _same_model(
     weights: PathLike | None,
     device: str | torch.device | None,
 ) -> Model:
-    """The model with the guard's preprocessing, if its weights are those the guard was fitted on."""
-    if model is None:
-        # Checked here too, or an edited file could name Python code.
-        if not is_hub_name(model := str(stored["name"])):
-            raise ValueError(
-                f"{path}: a guard file never runs code, so give its model again (--model, and "
-                "--weights if you fitted with it)"
-            )
-    loaded = resolve_model(model, weights, device)
+    """The model with the guard's preprocessing, if it has the weights the guard knows."""
+    # The stored name is checked here too, or an edited file could name Python code.
+    if model is None and not is_hub_name(str(stored["name"])):
+        raise ValueError(
+            f"{path}: a guard file never runs code, so give its model again (--model, and "
+            "--weights if you fitted with it)"
+        )
+    loaded = resolve_model(stored["name"] if model is None else model, weights, device)
     if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
         raise ValueError(
             f"{path}: fitted on another model: its weights' fingerprint is "
-            f"{stored['fingerprint'][:12]}, and this model's is {found[:12]}; give the same weights "
-            "in the same precision, or fit a new guard"
+            f"{stored['fingerprint'][:12]}, and this model's is {found[:12]}; give the same "
+            "weights in the same precision, or fit a new guard"
         )
     return replace(loaded, **{key: stored[key] for key in ("name", "mean", "std", "class_names")})
 

@@ -3,32 +3,12 @@
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.feedback import first_line
-from meetsafe.models.model import Model
-
-
-class AnyBatchSize(nn.Module):
-    """Runs a program on batches of the sizes it was exported for, padding the last."""
-
-    def __init__(self, program: nn.Module, smallest: int, largest: int | None) -> None:
-        super().__init__()
-        self.program, self.smallest, self.largest = program, smallest, largest
-
-    def forward(self, images: Tensor) -> Any:
-        outputs = [self._padded(chunk) for chunk in images.split(self.largest or len(images))]
-        return tree_map(lambda *parts: torch.cat(parts), *outputs)
-
-    def _padded(self, images: Tensor) -> Any:
-        padding = images[:1].expand(max(0, self.smallest - len(images)), -1, -1, -1)
-        output = self.program(torch.cat([images, padding]))
-        return tree_map(lambda part: torch.atleast_1d(part)[: len(images)], output)
+from meetsafe.models.model import ANY_BATCH, Model
 
 
 def from_export(path: Path) -> Model:
@@ -50,7 +30,7 @@ def from_export(path: Path) -> Model:
     batch, *shape = shapes[0]
     geometry = Geometry(*shape) if all(isinstance(side, int) for side in shape) else None
     if isinstance(batch, int):
-        return Model(AnyBatchSize(module, batch, batch), geometry=geometry)
+        return Model(module, geometry=geometry, batch_limits=(batch, batch))
     limits = program.range_constraints[batch.node.expr]
-    largest = int(limits.upper) if limits.upper.is_Integer else None
-    return Model(AnyBatchSize(module, int(limits.lower), largest), geometry=geometry)
+    largest = int(limits.upper) if limits.upper.is_Integer else ANY_BATCH
+    return Model(module, geometry=geometry, batch_limits=(int(limits.lower), largest))

@@ -7,10 +7,15 @@ from torch import nn
 
 from meetsafe.data.geometry import Geometry
 
+ANY_BATCH = 2**31
+
 
 @dataclass(frozen=True)
 class Model:
-    """`name` is set only when it is enough to load the model again and runs no user's code."""
+    """`name` is set only when it is enough to load the model again and runs no user's code.
+
+    `batch_limits` are the fewest and the most images that the module takes in one call.
+    """
 
     module: nn.Module
     name: str | None = None
@@ -18,3 +23,4 @@ class Model:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     class_names: Sequence[str] | None = None
+    batch_limits: tuple[int, int] = (1, ANY_BATCH)

@@ -11,12 +11,11 @@ ZERO_VARIANCE = 1e-12
 
 
 class Principal(NamedTuple):
-    """Directions, one a row: those that vary, from the lowest variance up, and the `constant`."""
+    """Directions of non-zero variance, one a row, from the lowest variance up."""
 
     mean: Tensor
     variances: Tensor
     directions: Tensor
-    constant: Tensor
 
     @property
     def whitener(self) -> Tensor:
@@ -36,7 +35,7 @@ def principal_directions(batches: Iterable[Tensor], *, centred: bool = True) -> 
     covariance = (products - count * torch.outer(mean, mean)) / (count - 1)
     variances, vectors = torch.linalg.eigh(covariance)
     kept = variances > ZERO_VARIANCE * products.trace() / count
-    return Principal(mean, variances[kept], vectors.T[kept], vectors.T[~kept])
+    return Principal(mean, variances[kept], vectors.T[kept])
 
 
 def patches(images: Tensor, size: tuple[int, int], stride: tuple[int, int]) -> Tensor:

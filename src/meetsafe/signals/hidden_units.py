@@ -1,6 +1,7 @@
 """Choosing the hidden units that respond most to an attack (Stenhuis et al. 2025, eq. 4 and 5)."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,8 +28,8 @@ class HiddenUnits(Signal):
     blocks. A unit is one activation, or with `pooled` one channel's mean over all positions.
     """
 
-    settings: tuple[str, ...] = ("layer", "pooled")
-    fitted: tuple[str, ...] = ("chosen", "centre", "spread")
+    settings: ClassVar[tuple[str, ...]] = ("layer", "pooled")
+    fitted: ClassVar[tuple[str, ...]] = ("chosen", "centre", "spread")
     memorises = True
     chosen: Tensor
     centre: Tensor

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+
+from meetsafe.heads.mixture import Mixture
+from meetsafe.heads.tail_maximum import TailMaximum
+
+VALUES = torch.from_numpy(np.random.default_rng(0).gamma(2, size=(600, 3)) * [1e-9, 1, 1e9])
+
+
+def test_the_mixture_scores_as_scipy_does():
+    head = Mixture(4)
+    head.fit(VALUES, 0)
+    points = stats.zscore(VALUES.numpy(), ddof=1)
+    parts = [
+        weight + stats.multivariate_normal(mean, np.linalg.inv(root @ root.T)).logpdf(points)
+        for weight, mean, root in zip(
+            head.log_weights.numpy(), head.means.numpy(), head.precision_roots.numpy(), strict=True
+        )
+    ]
+    assert np.allclose(head(VALUES)[:, 0], -special.logsumexp(parts, 0))
+
+
+def test_the_mixture_finds_the_gap_between_two_clusters():
+    offsets = torch.tensor([-10.0, 10.0]).repeat(300)[:, None]
+    head = Mixture(2)
+    head.fit(torch.from_numpy(np.random.default_rng(0).normal(size=(600, 2))) + offsets, 0)
+    between, inside = head(torch.tensor([[0.0, 0.0], [10.0, 10.0]]).double())[:, 0]
+    assert between > inside + 20
+
+
+def test_tails_are_put_on_one_scale():
+    head = TailMaximum()
+    head.fit(VALUES, 0)
+    assert np.allclose(np.quantile(head(VALUES), [0.8, 0.98], axis=0), [[0] * 3, [1] * 3])
+    assert head.blame(torch.tensor([[1e-7, 1, 1e9]]).double()) == 0
+
+
+@pytest.mark.parametrize("kind", [Mixture, TailMaximum])
+def test_a_constant_signal_stays_finite_and_still_counts(kind):
+    values, head = VALUES * torch.tensor([1, 0, 1]), kind()
+    head.fit(values, 0)
+    assert head(values).isfinite().all()
+    assert head(values + torch.tensor([0, 50, 0])).amax(1).min() > head(values).max()

@@ -1,0 +1,68 @@
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import meetsafe
+from meetsafe.classifier import wrap
+
+
+class Wrapped(nn.Module):
+    """A model whose output passes through `after`."""
+
+    def __init__(self, inner, after):
+        super().__init__()
+        self.inner, self.after = inner, after
+
+    def forward(self, images):
+        return self.after(self.inner(images))
+
+
+def fit(model, images, alarm_rate=0.1, **options):
+    return meetsafe.fit(model, images, alarm_rate, verbose=False, **options)
+
+
+def classifier_of(model, images, **options):
+    return wrap(model, images, **options)[0]
+
+
+def colour_net(classes=4, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(8, 8, 3, stride=2),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32, classes),
+    ).eval()
+
+
+def linear_net(shape, classes, seed=0):
+    """A linear model whose classes all tie at mid-grey."""
+    torch.manual_seed(seed)
+    layer = nn.Linear(int(np.prod(shape)), classes)
+    nn.init.normal_(layer.weight)
+    layer.bias.data = -0.5 * layer.weight.data.sum(1)
+    return nn.Sequential(nn.Flatten(), layer).eval()
+
+
+def smooth_images(count, channels=3, size=(16, 16), seed=0):
+    coarse = torch.rand(count, channels, 4, 4, generator=torch.Generator().manual_seed(seed))
+    return (nn.functional.interpolate(coarse, size, mode="bilinear") * 255).round() / 255
+
+
+def picture(image):
+    return Image.fromarray((image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy())
+
+
+def write_folder(folder, images, names=None):
+    paths = [folder / name for name in names or [f"{i:04}.png" for i in range(len(images))]]
+    for path, image in zip(paths, images, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture(image).save(path, "PNG")
+    return paths
+
+
+def on_grid(images):
+    return torch.equal((images * 255).round() / 255, images)
