@@ -32,6 +32,13 @@ class Setting:
     images: Tensor
     labels: Tensor
 
+    @torch.no_grad()
+    def correct(self, count: int) -> tuple[Tensor, Tensor]:
+        """The first evaluation images that the model gets right, and their labels."""
+        images, labels = self.images[: 2 * count], self.labels[: 2 * count]
+        right = self.bare(images).argmax(1) == labels
+        return images[right][:count], labels[right][:count]
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)

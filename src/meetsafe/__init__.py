@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING, Any
 from meetsafe.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
-    from meetsafe.api import AttackResult, Guard, Verdict, attack, fit, load
+    from meetsafe.api import AttackResult, Guard, Report, Verdict, attack, audit, fit, load
 
 __version__ = "0.1.0"
-__all__ = ["AttackResult", "Guard", "MeetSafeWarning", "Verdict", "attack", "fit", "load"]
+__all__ = [
+    "AttackResult",
+    "Guard",
+    "MeetSafeWarning",
+    "Report",
+    "Verdict",
+    "attack",
+    "audit",
+    "fit",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

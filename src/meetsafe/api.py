@@ -10,12 +10,15 @@ from torch import Tensor
 
 from meetsafe.attacks.base import AttackResult
 from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.classifier import Classifier, InputOptions, plain_mode, wrap
 from meetsafe.data.labels import class_indices, find_labels
 from meetsafe.data.sources import Source, single_source
 from meetsafe.detectors.registry import DETECTORS
+from meetsafe.evaluation.audit import Settings, run_audit
+from meetsafe.evaluation.report import Report
 from meetsafe.feedback import warn
 from meetsafe.guard.core import Guard
 from meetsafe.guard.file import read_guard
@@ -25,7 +28,9 @@ from meetsafe.guard.verdict import Verdict
 from meetsafe.models.names import ModelLike
 from meetsafe.storage import PathLike
 
-__all__ = ["AttackResult", "Guard", "Verdict", "attack", "fit", "load"]
+__all__ = ["AttackResult", "Guard", "Report", "Verdict", "attack", "audit", "fit", "load"]
+
+LABEL_SAMPLE = 200
 
 
 def _divided(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -89,11 +94,62 @@ def load(
     return Guard(read_guard(path, model, weights, device, batch_size))
 
 
-def _labels_or_predictions(classifier: Classifier, source: Source, given: Any) -> Tensor:
-    if (labels := find_labels(source, given, classifier.classes)) is not None:
-        return labels.indices
-    warn("no labels were found, so the model's own predictions stand in for them")
-    return classifier.predict(classifier.images(source))
+def _labels_or_predictions(
+    classifier: Classifier, source: Source, given: Any
+) -> tuple[Tensor, bool]:
+    """A class for each image, and whether these are real labels."""
+    images = classifier.images(source)
+    if (labels := find_labels(source, given, classifier.classes)) is None:
+        warn("no labels were found, so the model's own predictions stand in for them")
+        return classifier.predict(images), False
+    if given is None:
+        # Labels that were found, not given, may number the classes in another way.
+        sample = images[:: -(-len(images) // LABEL_SAMPLE)]
+        labels[sample.rows].check_against(classifier.predict(sample), classifier.classes)
+    return labels.indices, True
+
+
+@plain_mode()
+def campaign(
+    model: ModelLike | Guard,
+    images: Any,
+    labels: Any = None,
+    method: str = "pgd",
+    *,
+    norm: str | None = None,
+    eps: float | str | None = None,
+    target: Any = None,
+    seed: int = 0,
+    quantise: bool = True,
+    exact: bool = False,
+    **options: Any,
+) -> Campaign:
+    """What `attack` would do, checked and ready to run a batch at a time."""
+    about_input, about_attack = _divided(options)
+    search, seed = ATTACKS.make(method, **about_attack), _checked_seed(seed)
+    budget = Budget.parse(norm or search.norms[0], eps, quantised=quantise)
+    if not budget.bounded and search.needs_budget:
+        raise ValueError(f"{method} needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
+    if not budget.bounded and budget.norm not in search.norms:
+        raise ValueError(f"{method} works in {search.norms[0]}; in {budget.norm} it needs an eps")
+    objective: Objective
+    if isinstance(model, Guard):
+        if about_input:
+            raise ValueError(f"a guard has its own {', '.join(about_input)}; leave that out")
+        objective, source = model, single_source(images, model.classifier.geometry.channels)
+    else:
+        bare, source = wrap(model, images, seed=seed, **about_input)
+        objective = Unguarded(bare)
+    classifier = objective.classifier
+    if search.needs_colour and classifier.geometry.channels != 3:
+        raise ValueError(f"{method} measures colour, so it needs a model that takes RGB images")
+    (truth, _), targets = _labels_or_predictions(classifier, source, labels), None
+    if target is not None:
+        each = [target] * len(source) if np.ndim(target) == 0 else target
+        targets = class_indices(each, len(source), classifier.classes, "target")
+    return Campaign(
+        search, objective, classifier.images(source), truth, targets, budget, seed, exact
+    )
 
 
 @plain_mode()
@@ -108,6 +164,7 @@ def attack(
     target: Any = None,
     seed: int = 0,
     quantise: bool = True,
+    exact: bool = False,
     **options: Any,
 ) -> AttackResult:
     """Attack a model, or a guard: there, success also needs the image to pass unflagged.
@@ -122,29 +179,53 @@ def attack(
         target: A class to reach, or one for each image.
         seed: Decides random starts.
         quantise: Keep results on the 8-bit grid, so that they survive being saved as PNG.
+        exact: Search on the model itself, not on a faster copy. Success is exact either way.
         **options: The attack's own, such as `steps`, and for a model those of `fit`.
     """
-    about_input, about_attack = _divided(options)
-    search = ATTACKS.make(method, **about_attack)
-    budget = Budget.parse(norm or search.norms[0], eps, quantised=quantise)
-    if budget.norm not in search.norms:
-        raise ValueError(f"{method} works in {' or '.join(search.norms)}, not {budget.norm}")
-    if not budget.bounded and not search.least_norm:
-        raise ValueError(f"{method} needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
-    objective: Objective
-    if isinstance(model, Guard):
-        if about_input:
-            raise ValueError(f"a guard has its own {', '.join(about_input)}; leave that out")
-        objective, source = model, single_source(images, model.classifier.geometry.channels)
-    else:
-        bare, source = wrap(model, images, seed=_checked_seed(seed), **about_input)
-        objective = Unguarded(bare)
-    classifier = objective.classifier
-    truth, targets = _labels_or_predictions(classifier, source, labels), None
-    if target is not None:
-        each = [target] * len(source) if np.ndim(target) == 0 else target
-        targets = class_indices(each, len(source), classifier.classes, "target")
-    result = search.run(
-        objective, classifier.images(source), truth, targets, budget, _checked_seed(seed)
+    options |= {"norm": norm, "eps": eps, "target": target, "seed": seed, "quantise": quantise}
+    planned = campaign(model, images, labels, method, exact=exact, **options)
+    return planned.run(images.device if isinstance(images, Tensor) else "cpu")
+
+
+@plain_mode()
+def audit(
+    guard: Guard,
+    images: Any,
+    labels: Any = None,
+    *,
+    norm: str = "linf",
+    eps: float | str,
+    effort: str = "default",
+    count: int | None = None,
+    seed: int = 0,
+    exact: bool = False,
+    work_dir: PathLike | None = None,
+) -> Report:
+    """Attack a guard with and without knowledge of it, and report what gets through.
+
+    Args:
+        guard: What `fit` or `load` returned.
+        images: Clean images that the guard was not fitted on.
+        labels: As for `attack`.
+        norm: "linf" or "l2".
+        eps: The budget in [0, 1] pixel units: 0.5 or "8/255".
+        effort: "quick", "default" or "thorough".
+        count: How many correctly classified images to attack; by default, the effort decides.
+        seed: Decides which images, and random starts.
+        exact: Search on the model itself, not on a faster copy.
+        work_dir: A folder for finished parts, from which the same call resumes if interrupted.
+    """
+    if not isinstance(guard, Guard):
+        raise ValueError(f"audit takes a guard from fit or load, not {type(guard).__name__}")
+    settings = Settings(Budget.parse(norm, eps), effort, count, _checked_seed(seed), exact)
+    classifier = guard.classifier
+    source = single_source(images, classifier.geometry.channels)
+    truth, labelled = _labels_or_predictions(classifier, source, labels)
+    return run_audit(
+        guard,
+        classifier.images(source),
+        truth,
+        labelled=labelled,
+        settings=settings,
+        work_dir=work_dir,
     )
-    return result.to(images.device) if isinstance(images, Tensor) else result

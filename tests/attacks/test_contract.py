@@ -2,21 +2,49 @@
 
 import pytest
 import torch
-from helpers import Wrapped, on_grid
+from helpers import Wrapped, fit, on_grid, write_folder
+from PIL import Image
 
 import meetsafe
-from meetsafe import MeetSafeWarning
+from meetsafe import MeetSafeWarning, demo
 from meetsafe.attacks.registry import ATTACKS
+from meetsafe.data.geometry import to_pixels
 
-BUDGETS = {"linf": 51 / 255, "l2": 3.0}
+BUDGETS = {"linf": 51 / 255, "l2": 5.0}
 every_attack = pytest.mark.parametrize(
     ("method", "norm"), [(name, norm) for name, kind in ATTACKS.items() for norm in kind.norms]
 )
 
 
+ENOUGH = {
+    "cw": {"steps": 60, "rounds": 2, "weight": 1.0, "step_size": 0.1},
+    "perc-al": {"steps": 60},
+    "shadow": {"steps": 60},
+    "square": {"steps": 600},
+}
+BRIEF = {"fgsm": {}, "cw": {"steps": 3, "rounds": 2}, "adaptive": {"steps": 3, "queries": 5}}
+
+
+class Colour(Wrapped):
+    """The grey model behind three channels, since some attacks need colour."""
+
+    def forward(self, images):
+        return self.inner(images.mean(1, keepdim=True))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Colour(demo.model(), None)
+
+
+@pytest.fixture(scope="module")
+def guard(model, clean):
+    return fit(model, clean[:200].expand(-1, 3, -1, -1))
+
+
 @pytest.fixture(scope="module")
 def few(correct):
-    return correct[0][:12], correct[1][:12]
+    return correct[0][:12].repeat(1, 3, 1, 1), correct[1][:12]
 
 
 def run(model, few, method, norm, **options):
@@ -24,7 +52,7 @@ def run(model, few, method, norm, **options):
 
 
 def brief(method):
-    return {"steps": 3} if hasattr(ATTACKS.make(method), "steps") else {}
+    return BRIEF.get(method, {"steps": 3})
 
 
 @every_attack
@@ -32,7 +60,7 @@ def brief(method):
 def test_results_are_8_bit_inside_the_budget_and_rechecked(model, few, method, norm, targeted):
     images, labels = few
     target = (labels + 1) % 10 if targeted else None
-    result = run(model, few, method, norm, target=target)
+    result = run(model, few, method, norm, target=target, **ENOUGH.get(method, {}))
     distance = (result.images - images).flatten(1).norm(torch.inf if norm == "linf" else 2, 1)
     predicted = model(result.images).argmax(1)
     assert on_grid(result.images)
@@ -40,7 +68,7 @@ def test_results_are_8_bit_inside_the_budget_and_rechecked(model, few, method, n
     assert torch.allclose(result.distance, distance)
     assert distance.max() <= BUDGETS[norm] + 1e-5
     assert torch.equal(result.success, predicted == target if targeted else predicted != labels)
-    assert result.success.sum() >= (1 if method == "fgsm" else 8)
+    assert result.success.sum() >= (1 if method in {"fgsm", "square"} and targeted else 8)
 
 
 @every_attack
@@ -99,3 +127,31 @@ def test_predictions_stand_in_for_missing_labels(model, few):
 def test_bad_arguments_are_refused(model, few, method, options, message):
     with pytest.raises(ValueError, match=message):
         meetsafe.attack(model, *few, method, **options)
+
+
+def test_perc_al_refuses_a_grey_model(correct):
+    with pytest.raises(ValueError, match="RGB"):
+        meetsafe.attack(demo.model(), *correct, "perc-al")
+
+
+@pytest.mark.parametrize("method", ["deepfool", "ddn", "cw"])
+def test_least_norm_attacks_survive_being_saved(model, few, method, tmp_path):
+    result = meetsafe.attack(model, *few, method, **ENOUGH.get(method, {}))
+    reread = [to_pixels(Image.open(path)) for path in write_folder(tmp_path, result.images)]
+    assert (model(torch.stack(reread) / 255).argmax(1) != few[1]).all()
+
+
+@pytest.mark.parametrize("method", ["deepfool", "ddn", "cw"])
+def test_least_norm_attacks_leave_a_misclassified_image_alone(model, few, method):
+    result = meetsafe.attack(model, few[0], (few[1] + 1) % 10, method, **brief(method))
+    assert result.success.all()
+    assert result.distance.max() == 0
+
+
+@pytest.mark.parametrize("method", ["ddn", "cw"])
+def test_an_l2_search_is_held_to_an_l_infinity_budget(model, few, method):
+    result = meetsafe.attack(
+        model, *few, method, norm="linf", eps="30/255", **ENOUGH.get(method, {})
+    )
+    assert (result.images - few[0]).abs().max() <= 30 / 255 + 1e-6
+    assert result.success.sum() >= 10

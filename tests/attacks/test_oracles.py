@@ -1,9 +1,18 @@
+from dataclasses import replace
+
 import foolbox
 import pytest
 import torch
-from helpers import Wrapped, linear_net
+from helpers import Wrapped, fit, linear_net
+from hypothesis import given
+from hypothesis import strategies as st
 
 import meetsafe
+from meetsafe.attacks.apgd import checkpoints
+from meetsafe.attacks.cw import detector_hinge
+from meetsafe.attacks.shadow import colour_mean, dissimilarity, total_variation
+from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
+from meetsafe.ops.margins import margin
 
 SHAPE = (3, 8, 8)
 
@@ -39,7 +48,7 @@ def test_fgsm_takes_the_closed_form_step(linear):
         ("fgsm", {}, foolbox.attacks.FGSM()),
         (
             "pgd",
-            {"steps": 4, "step_size": 0.25, "random_start": False},
+            {"steps": 4, "step_size": 0.25, "random_start": False, "momentum": 0},
             foolbox.attacks.LinfPGD(steps=4, rel_stepsize=0.25, random_start=False),
         ),
     ],
@@ -52,26 +61,89 @@ def test_steps_match_foolbox(linear, method, options, peer):
     assert ((found - expected).abs() < 1e-6).double().mean() > 0.999
 
 
+@pytest.mark.parametrize("method", ["pgd", "apgd", "adaptive"])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_pgd_succeeds_just_where_a_success_exists(linear, norm):
+def test_attacks_succeed_just_where_a_success_exists(linear, method, norm):
     net, images = linear_net(SHAPE, 2), linear[1]
     labels = net(images).argmax(1)
     needed = least_change(net, images, labels, norm)
     eps = float(needed.quantile(0.5))
     result = meetsafe.attack(
-        net, images, labels, "pgd", norm=norm, eps=eps, quantise=False, steps=200
+        net, images, labels, method, norm=norm, eps=eps, quantise=False, steps=200
     )
     clear = (needed / result.budget.eps - 1).abs() > 0.03
     assert torch.equal(result.success[clear], (needed < result.budget.eps)[clear])
 
 
-@pytest.mark.parametrize(("method", "norm"), [("ddn", "l2")])
-def test_least_norm_attacks_reach_the_closed_form(linear, method, norm):
+@pytest.mark.parametrize(
+    ("method", "norm", "overshoot"),
+    [("ddn", "l2", 1), ("cw", "l2", 1), ("deepfool", "l2", 1.02), ("deepfool", "linf", 1.02)],
+)
+def test_least_norm_attacks_reach_the_closed_form(linear, method, norm, overshoot):
     result = meetsafe.attack(*linear, method, norm=norm, quantise=False)
-    ratios = result.distance / least_change(*linear, norm)
+    ratios = result.distance / least_change(*linear, norm) / overshoot
     assert result.success.all()
-    assert ratios.min() > 0.999
-    assert ratios.median() < 1.04
+    assert 0.999 < ratios.min() <= ratios.max() < 1.02
+
+
+def test_a_confident_attack_clears_its_margin(linear):
+    net, _, labels = linear
+    result = meetsafe.attack(*linear, "cw", confidence=5, steps=100, rounds=3, weight=0.1)
+    assert margin(net(result.images), labels).max() < -5
+
+
+@given(st.floats(-1e3, 1e3), st.floats(-1e3, 1e3), st.floats(0, 1e3))
+def test_equation_8_never_falls_as_the_score_grows(threshold, score, more):
+    scores = torch.tensor([score, score + more], dtype=torch.float64)
+    low, high = detector_hinge(scores - threshold, threshold, 0.05)
+    assert low <= high
+    if threshold > 1e-3:
+        assert low == pytest.approx(max(0, score / threshold - 1 + 0.05), abs=1e-6)
+
+
+def test_equation_8_with_no_alarm_is_plain_carlini_wagner(model, clean, correct):
+    guard, options = (
+        fit(model, clean[:100]),
+        {"steps": 30, "rounds": 2, "weight": 1.0, "exact": True},
+    )
+    guard.calibration = replace(guard.calibration, scores=guard.calibration.scores + 1e6)
+    on_guard, bare = (
+        meetsafe.attack(t, correct[0][:8], correct[1][:8], "cw", **options) for t in (guard, model)
+    )
+    assert bare.success.any()
+    assert torch.equal(on_guard.images, bare.images)
+
+
+def test_apgd_reviews_its_stride_where_the_paper_does():
+    assert checkpoints(100)[:8] == [22, 41, 57, 70, 80, 87, 93, 99]
+
+
+def test_shadow_penalties_by_hand():
+    flat, ramp = torch.full((1, 3, 2, 2), -0.5), torch.tensor([[0.0, 1], [2, 3]]).expand(1, 3, 2, 2)
+    red = torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1).expand(1, 3, 2, 2)
+    assert (total_variation(flat), total_variation(ramp)) == (0, 30)
+    assert colour_mean(flat) == 0.75
+    assert (dissimilarity(ramp), dissimilarity(ramp[:, :1]), dissimilarity(red)) == (0, 0, 4)
+
+
+def test_perc_al_is_less_visible_than_the_least_l2_change(linear):
+    def visibility(method, **options):
+        result = meetsafe.attack(*linear, method, quantise=False, **options)
+        assert result.success.all()
+        return (
+            ciede2000_squared(rgb_to_lab(linear[1]), rgb_to_lab(result.images)).sum((1, 2)).median()
+        )
+
+    assert visibility("perc-al", steps=300) < 0.8 * visibility("ddn")
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_square_needs_no_gradients(linear, norm):
+    net, images, labels = linear
+    eps = round(float(least_change(*linear, norm).max()) * 2 * 255 + 1) / 255
+    blind = Wrapped(net, torch.Tensor.detach)
+    result = meetsafe.attack(blind, images, labels, "square", norm=norm, eps=eps, steps=1000)
+    assert result.success.double().mean() > 0.9
 
 
 def test_huge_logits_do_not_hide_the_gradient(model, correct):

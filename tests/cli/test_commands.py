@@ -147,4 +147,5 @@ def test_the_demo_runs_without_the_extras(tmp_path):
     assert 3 < float(re.search(r"False alarms: .*?\((.*?)%", result.stdout)[1]) < 7.5
     with Image.open(tmp_path / "verdicts.png") as picture:
         assert picture.width > 800
+    assert "Against an attacker who knows it" in (tmp_path / "report.html").read_text()
     assert sum(path.stat().st_size for path in demo.ASSETS.iterdir()) < 4_000_000

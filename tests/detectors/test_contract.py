@@ -64,7 +64,7 @@ def test_a_saved_guard_scores_the_same(guards, model, fresh, name, tmp_path):
 @every_detector
 def test_alarms_are_differentiable_and_agree_with_the_verdict(guards, fresh, name):
     images = fresh[:100].clone().requires_grad_()
-    alarms = guards[name].respond(images, lambda logits: logits.argmax(1)).alarms
+    alarms = guards[name].respond(images, lambda z: z.argmax(1), guards[name].classifier).alarms
     assert torch.equal((alarms > 0).any(1), guards[name](fresh[:100]).flagged)
     (gradient,) = torch.autograd.grad(alarms.sum(), images)
     assert gradient.isfinite().all()

@@ -6,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, stats
+from skimage import color
 from sklearn.decomposition import PCA
 from sklearn.neighbors import LocalOutlierFactor
 
+from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
 from meetsafe.ops.conformal import alarm_ranks, images_needed, p_values, rate_interval
 from meetsafe.ops.margins import margin
 from meetsafe.ops.neighbours import k_distances, mean_reachability, nearest
@@ -115,3 +117,20 @@ def test_the_interval_covers_the_true_rate_95_times_in_100():
     thresholds = np.sort(np.random.default_rng(0).normal(size=(4000, 199)))[:, -10]
     true_rates, (low, high) = stats.norm.sf(thresholds), rate_interval(0.05, 199)
     assert np.mean((low <= true_rates) & (true_rates <= high)) == pytest.approx(0.95, abs=0.012)
+
+
+@given(seeds, st.sampled_from([0.02, 1.0]))
+def test_colour_difference_matches_scikit_image(seed, spread):
+    first = (2 * normal(seed, 200, 3)).sigmoid()
+    second = (first + spread * normal(seed + 1, 200, 3)).clamp(0, 1)
+    assert np.allclose(rgb_to_lab(second), color.rgb2lab(second.numpy()), atol=1e-6)
+    expected = color.deltaE_ciede2000(color.rgb2lab(first.numpy()), color.rgb2lab(second.numpy()))
+    found = ciede2000_squared(rgb_to_lab(first), rgb_to_lab(second)).sqrt()
+    assert np.allclose(found, expected, atol=2e-3)
+
+
+def test_colour_difference_has_finite_gradients_at_grey_and_at_no_change():
+    colours = torch.tensor([[0.0, 0, 0], [1, 1, 1], [0.5, 0.5, 0.5], [1, 0, 0]], requires_grad=True)
+    difference = ciede2000_squared(rgb_to_lab(colours.detach()), rgb_to_lab(colours))
+    assert difference.max() == 0
+    assert torch.autograd.grad(difference.sum(), colours)[0].isfinite().all()

@@ -106,7 +106,7 @@ def test_whitening_matches_scikit_learn():
 
 
 def test_literal_whitening_takes_the_leading_singular_vectors():
-    images = torch.rand(200, 3, 5, 5, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(250, 3, 5, 5, generator=torch.Generator().manual_seed(0))
     measured(signal := Whitening(literal=True), colour_net(), images, images)
     leading = np.linalg.svd(images.flatten(1).double().numpy())[2][:10]
     assert np.allclose(signal.projection.abs().flip(0), np.abs(leading), atol=1e-6)
@@ -115,7 +115,7 @@ def test_literal_whitening_takes_the_leading_singular_vectors():
 def test_photos_are_whitened_by_a_crop():
     images = smooth_images(60, size=(224, 224))
     guard = fit(colour_net(), images, detector="whitening")
-    assert guard.detector.signals[0].projection.shape == (10, 3072)
+    assert guard.detector.signals[0].centre.shape == (3, 19, 19)
     noisy = (images[:10] + torch.randn(10, 3, 224, 224).sign() * 4 / 255).clamp(0, 1)
     assert guard(noisy).flagged.all()
 

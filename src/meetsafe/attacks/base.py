@@ -1,6 +1,8 @@
 """What every attack shares: it is trusted for nothing but its search."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,10 +10,8 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget, per_image
-from meetsafe.attacks.objective import Objective
 from meetsafe.attacks.task import Task
 from meetsafe.classifier import plain_mode
-from meetsafe.data.images import ImageSet
 
 
 @dataclass(frozen=True)
@@ -23,62 +23,44 @@ class AttackResult:
     distance: Tensor
     budget: Budget
 
-    def to(self, device: torch.device) -> "AttackResult":
+    @staticmethod
+    def joined(parts: Sequence["AttackResult"], device: torch.device | str) -> "AttackResult":
         images, success, distance = (
-            t.to(device) for t in (self.images, self.success, self.distance)
+            torch.cat([getattr(part, name).to(device) for part in parts])
+            for name in ("images", "success", "distance")
         )
-        return AttackResult(images, success, distance, self.budget)
+        return AttackResult(images, success, distance, parts[0].budget)
 
 
 @dataclass(frozen=True)
 class Attack(ABC):
-    """A search. `norms` lists those it has, its usual one first; a least-norm one needs no eps."""
+    """A search. `norms` lists those it has, its usual one first; a budget in another confines it."""
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
-    least_norm: ClassVar[bool] = False
+    needs_budget: ClassVar[bool] = True
+    needs_colour: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        steps = getattr(self, "steps", 1)
-        if not isinstance(steps, int) or steps < 1:
-            raise ValueError(f"steps must be a whole number of at least 1, not {steps!r}")
+        for name in ("steps", "rounds", "candidates"):
+            count = getattr(self, name, None)
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
 
     @abstractmethod
     def search(self, task: Task) -> Tensor:
         """A candidate for each image. Gradients are off, but for those that `task` takes."""
 
+    @plain_mode()
     def attempt(self, task: Task) -> AttackResult:
         """Search, bring the result into the budget, and ask the exact objective about it."""
-        with plain_mode():
-            # Indexing copies, so that no tensor made in inference mode meets autograd.
-            task = task[torch.arange(len(task))]
+        # Indexing copies, so that no tensor made in inference mode meets autograd.
+        task = task[torch.arange(len(task))]
+        # A random model's draws during the search are not those that judge it.
+        draws = int(torch.randint(2**62, (), generator=task.generator))
+        with task.objective.classifier.seeded(draws):
             images = task.budget.admit(self.search(task), task.clean)
-            distance = task.budget.distance(images, task.clean)
-            return AttackResult(images, task.succeeded(images), distance, task.budget)
-
-    def run(
-        self,
-        objective: Objective,
-        images: ImageSet,
-        labels: Tensor,
-        targets: Tensor | None,
-        budget: Budget,
-        seed: int,
-    ) -> AttackResult:
-        """Attack every image, a batch at a time. The result is on the CPU."""
-        generator, device = torch.Generator().manual_seed(seed), objective.classifier.device
-        found = torch.empty(len(images), *images.geometry.shape)
-        success, distance = torch.empty(len(images), dtype=torch.bool), torch.empty(len(images))
-        rows = slice(0, 0)
-        for clean in images.tracked("Attacking"):
-            rows = slice(rows.stop, rows.stop + len(clean))
-            aims = None if targets is None else targets[rows].to(device)
-            task = Task(
-                objective, clean.to(device), labels[rows].to(device), aims, budget, generator
-            )
-            result = self.attempt(task)
-            found[rows], success[rows] = result.images, result.success
-            distance[rows] = result.distance
-        return AttackResult(found, success, distance, budget)
+        distance = task.budget.distance(images, task.clean)
+        return AttackResult(images, task.succeeded(images), distance, task.budget)
 
 
 class Best:
@@ -92,7 +74,27 @@ class Best:
     def found(self) -> Tensor:
         return self.merit > -torch.inf
 
-    def offer(self, images: Tensor, merit: Tensor, eligible: Tensor | bool = True) -> None:
-        better = (merit > self.merit) & eligible
-        self.merit = torch.where(better, merit.to(self.merit), self.merit)
-        self.images = torch.where(per_image(better), images, self.images)
+    def offer(
+        self,
+        images: Tensor,
+        merit: Tensor,
+        eligible: Tensor | bool = True,
+        rows: Tensor | None = None,
+    ) -> None:
+        """Keep the eligible images that beat their row's best. `rows` places a partial batch."""
+        rows = torch.arange(len(images), device=images.device) if rows is None else rows
+        better = (merit > self.merit[rows]) & eligible
+        self.merit[rows[better]] = merit[better].to(self.merit)
+        self.images[rows[better]] = images[better]
+
+
+def last_or_fallback(task: Task, last: Tensor, fallback: Best) -> Tensor:
+    """The last images of a search, but where only an earlier one won."""
+    last = task.budget.filled(last, task.clean)
+    lost = fallback.found & ~task.confirmed(last, fallback.found)
+    return torch.where(per_image(lost), fallback.images, last)
+
+
+def cosine(first: float, last: float, progress: float) -> float:
+    """Cosine decay, as `progress` goes from 0 to 1."""
+    return last + (first - last) * (1 + math.cos(math.pi * progress)) / 2

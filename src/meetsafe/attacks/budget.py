@@ -112,6 +112,11 @@ class Budget:
             change *= per_image((self.eps / lengths(change).clamp(min=1e-12)).clamp(max=1))
         return change.add_(clean).clamp_(0, 1)
 
+    def box(self, clean: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the most that each pixel may be. An l2 ball has room for any one pixel."""
+        reach = self.eps if self.norm == "linf" else 1.0
+        return (clean - reach).clamp_(min=0), (clean + reach).clamp_(max=1)
+
     def random_point(self, clean: Tensor, generator: torch.Generator) -> Tensor:
         """A uniform draw from the ball. It is made on the CPU, so any device gets the same."""
         if self.norm == "linf":

@@ -1,43 +1,50 @@
 """Decoupled direction and norm (Rony et al. 2019)."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.base import Attack, Best, cosine
 from meetsafe.attacks.budget import lengths, per_image, unit_length
+from meetsafe.attacks.deepfool import nearest_boundary
+from meetsafe.attacks.landing import land
 from meetsafe.attacks.task import Task
 
 FIRST_STRIDE, LAST_STRIDE = 1.0, 0.01
+SMALLEST_RADIUS = 0.01
 
 
 @dataclass(frozen=True)
 class Ddn(Attack):
-    """Steps up the gradient on a sphere whose radius shrinks after a win and grows after a loss."""
+    """Steps up the gradient on a sphere whose radius shrinks after a win and grows after a loss.
+
+    It starts at the nearest linearised boundary, where the paper starts at a radius of 1, and its
+    strides are in radii, so that one setting suits any image size.
+    """
 
     norms = ("l2",)
-    least_norm = True
+    needs_budget = False
 
     steps: int = 100
-    radius: float = 1.0
     gamma: float = 0.05
 
     def search(self, task: Task) -> Tensor:
         clean, best = task.clean, Best(task.clean)
-        radius = clean.new_full((len(task),), self.radius)
-        farthest = lengths(torch.maximum(clean, 1 - clean))
-        point = clean
+        low, high = task.budget.box(clean)
+        farthest = lengths(torch.maximum(clean - low, high - clean))
+        change, _ = nearest_boundary(task, clean)
+        radius = lengths(change).clamp(min=SMALLEST_RADIUS).minimum(farthest)
+        best.offer(clean, torch.zeros_like(radius), task.confirmed(clean))
+        gain = task.gain if task.guarded else lambda response: task.lead(response.logits)
         for step in range(self.steps):
-            # The point itself stays off the grid, or steps under half a grey level would vanish.
+            # The point itself stays off the grid, or strides under half a grey level would vanish.
+            point = torch.addcmul(clean, unit_length(change), per_image(radius)).clamp_(low, high)
             candidate = task.budget.rounded(point)
-            gradient, response = task.ascent(candidate)
+            gradient, response = task.ascent(candidate, gain)
             won = task.won(response)
-            best.offer(candidate, -lengths(candidate - clean), won)
-            cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
-            stride = LAST_STRIDE + (FIRST_STRIDE - LAST_STRIDE) * cosine
-            change = (point - clean).add_(unit_length(gradient), alpha=stride)
-            radius = torch.minimum(radius * (1 + self.gamma * torch.where(won, -1, 1)), farthest)
-            point = torch.addcmul(clean, unit_length(change), per_image(radius)).clamp_(0, 1)
-        return best.images
+            best.offer(point, -lengths(candidate - clean), won)
+            stride = radius * cosine(FIRST_STRIDE, LAST_STRIDE, step / self.steps)
+            change = (point - clean).addcmul_(unit_length(gradient), per_image(stride))
+            radius = (radius * (1 + self.gamma * torch.where(won, -1, 1))).minimum(farthest)
+        return land(task, best.images.where(per_image(best.found), point))

@@ -16,6 +16,7 @@ class Fgsm(Attack):
 
     def search(self, task: Task) -> Tensor:
         gain = (lambda response: task.lead(response.logits)) if self.on_margin else task.gain
-        gradient, _ = task.ascent(task.clean, gain)
+        # One step does not repay a tuned copy.
+        gradient, _ = task.exact().ascent(task.clean, gain)
         stepped = task.clean + task.budget.eps * task.budget.steepest(gradient)
         return task.budget.filled(stepped, task.clean)

@@ -1,13 +1,14 @@
 """What an attack searches on: a bare classifier, or a guard around one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from meetsafe.classifier import Classifier
+from meetsafe.classifier.tuned import tuned
 
 ChooseClass = Callable[[Tensor], Tensor]
 
@@ -23,11 +24,22 @@ class Objective(Protocol):
     @property
     def classifier(self) -> Classifier: ...
 
-    def respond(self, images: Tensor, choose: ChooseClass) -> Response:
-        """A differentiable answer, with alarms as if the class `choose(logits)` were predicted."""
+    @property
+    def threshold(self) -> float | None:
+        """The score at which alarms are 0, or None if there are no alarms."""
+
+    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
+        """A differentiable answer from `classifier`, which is this objective's or a tuned copy.
+
+        The alarms are those that would sound if the class `choose(logits)` were predicted.
+        """
 
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The exact label of each image, and whether it is rejected."""
+
+    @property
+    def layers(self) -> set[str]:
+        """The layers that it taps."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +47,27 @@ class Unguarded:
     """A classifier that rejects nothing but what it has no finite answer for."""
 
     classifier: Classifier
+    threshold: None = None
+    layers: set[str] = field(default_factory=set)
 
-    def respond(self, images: Tensor, choose: ChooseClass) -> Response:
-        return Response(self.classifier(images), images.new_zeros(len(images), 0))
+    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
+        return Response(classifier(images), images.new_zeros(len(images), 0))
 
     @torch.no_grad()
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         trace = self.classifier.trace(images)
         return trace.label, ~trace.logits.isfinite().all(1)
+
+
+class Copies:
+    """Tuned copies of an objective's classifier, each made when a search first asks for it."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._made: dict[bool, Classifier] = {}
+
+    def get(self, *, low_precision: bool) -> Classifier:
+        if low_precision not in self._made:
+            exact, layers = self._objective.classifier, self._objective.layers
+            self._made[low_precision] = tuned(exact, layers, low_precision=low_precision)
+        return self._made[low_precision]

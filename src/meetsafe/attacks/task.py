@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.objective import Objective, Response
+from meetsafe.attacks.objective import Copies, Objective, Response, Unguarded
 from meetsafe.ops.margins import margin
 
 # A win by less than this share of the largest logit could be undone by another batch's rounding.
@@ -19,7 +19,11 @@ LEAD_HINGE, ALARM_HINGE = 0.1, 0.05
 
 @dataclass(frozen=True)
 class Task:
-    """Make `objective` accept each image with its target class, or with any but its label."""
+    """Make `objective` accept each image with its target class, or with any but its label.
+
+    Searches run on one of `copies`, in low precision unless `precise`; with none, on the exact
+    model. A win needs a logit margin of `confidence`.
+    """
 
     objective: Objective
     clean: Tensor
@@ -27,13 +31,26 @@ class Task:
     targets: Tensor | None
     budget: Budget
     generator: torch.Generator
+    copies: Copies | None = None
+    precise: bool = False
+    confidence: float = 0.0
 
     def __len__(self) -> int:
         return len(self.clean)
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         targets = None if self.targets is None else self.targets[rows]
         return replace(self, clean=self.clean[rows], labels=self.labels[rows], targets=targets)
+
+    @property
+    def guarded(self) -> bool:
+        return self.objective.threshold is not None
+
+    def exact(self) -> Self:
+        return replace(self, copies=None)
+
+    def unguarded(self) -> Self:
+        return replace(self, objective=Unguarded(self.objective.classifier))
 
     def aim(self, logits: Tensor) -> Tensor:
         """The class that the search is heading for."""
@@ -57,19 +74,39 @@ class Task:
         odds = logits.scatter(1, column, -torch.inf).logsumexp(1) - logits.gather(1, column)[:, 0]
         return odds if self.targets is None else -odds
 
+    def shortfalls(self, response: Response) -> tuple[Tensor, Tensor]:
+        """How far each image is from fooling the classifier, and from passing the detector."""
+        unfooled = (LEAD_HINGE - self.lead(response.logits)).relu()
+        return unfooled, (response.alarms + ALARM_HINGE).relu().sum(1)
+
+    def hinge(self, response: Response, weight: float = 1.0) -> Tensor:
+        """Rises to 0 as both goals are met. Going further than needed earns nothing."""
+        unfooled, alarmed = self.shortfalls(response)
+        return -unfooled - weight * alarmed
+
     def gain(self, response: Response) -> Tensor:
-        """What a search raises. On a guard, fooling it further than needed earns nothing."""
-        if response.alarms.shape[1] == 0:
-            return self.log_odds(response.logits)
-        shortfall = (LEAD_HINGE - self.lead(response.logits)).relu()
-        return -shortfall - (response.alarms + ALARM_HINGE).relu().sum(1)
+        """What a search raises unless it has a reason for something else."""
+        return self.hinge(response) if self.guarded else self.log_odds(response.logits)
+
+    def fooled(self, logits: Tensor) -> Tensor:
+        return self.lead(logits) > self.confidence + SAFE_LEAD * logits.abs().amax(1)
 
     def won(self, response: Response) -> Tensor:
-        fooled = self.lead(response.logits) > SAFE_LEAD * response.logits.abs().amax(1)
-        return fooled & (response.alarms <= 0).all(1)
+        return self.fooled(response.logits) & (response.alarms <= 0).all(1)
 
     def respond(self, images: Tensor) -> Response:
-        return self.objective.respond(images, self.aim)
+        classifier = self.objective.classifier
+        if self.copies is not None:
+            classifier = self.copies.get(low_precision=not self.precise)
+        return self.objective.respond(images, self.aim, classifier)
+
+    def confirmed(self, images: Tensor, among: Tensor | None = None) -> Tensor:
+        """Which images win on the exact objective, with room for rounding. Others are not run."""
+        won = torch.ones_like(self.labels, dtype=torch.bool) if among is None else among.clone()
+        if won.any():
+            task = self[won].exact()
+            won[won.clone()] = task.won(task.respond(images[won]))
+        return won
 
     def ascent(
         self, images: Tensor, gain: Callable[[Response], Tensor] | None = None
@@ -94,4 +131,4 @@ def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Te
     (gradient,) = torch.autograd.grad(
         values.sum(), leaf, retain_graph=keep_graph, materialize_grads=True
     )
-    return gradient.nan_to_num(0.0, 1e30, -1e30)
+    return gradient.nan_to_num(0.0, 1e30, -1e30).contiguous()

@@ -17,6 +17,7 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
 from meetsafe.data.labels import Classes
 from meetsafe.data.sources import Source
+from meetsafe.feedback import progress
 from meetsafe.models.model import Model
 
 NOT_FINITE = "the model's output for it is NaN or infinite"
@@ -59,23 +60,26 @@ class Classifier:
     mode is averaged over `DRAWS` seeded passes of each image alone, so that no batch affects it.
     """
 
+    repeatable = True
+
     def __init__(
         self, model: Model, geometry: Geometry, *, seed: int = 0, batch_size: int | None = None
     ) -> None:
         self.model, self.module, self.geometry, self.seed = model, model.module, geometry, seed
         self._batch_size = batch_size
         self.form: OutputForm = "logits"
-        with torch.no_grad(), self._borrowed(), self._seeded():
+        with torch.no_grad(), self._borrowed(), self.seeded():
             probe = self._one_call(self.probe())
             with Squashes() as squashes:
                 scores = self._scores(probe)
             scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
             self.form = output_form(scores, squashes, scripted=scripted)
             logits = self._logits(probe)
-            self.is_random = not _agree(logits, self._logits(probe), 1e-5)
+            self.is_random = not agree(logits, self._logits(probe), 1e-5)
             neighbours_swapped = torch.cat([probe[:1], 1 - probe[1:]])
-            self.mixes_images = not _agree(logits[:1], self._logits(neighbours_swapped)[:1], 1e-3)
-        self._outputs = scores.shape[1]
+            swapped = self._logits(neighbours_swapped)
+            self.mixes_images = not self.is_random and not agree(logits[:1], swapped[:1], 1e-3)
+        self.outputs = scores.shape[1]
         names = model.class_names if len(model.class_names or ()) == logits.shape[1] else None
         self.classes = Classes(logits.shape[1], names)
 
@@ -102,13 +106,22 @@ class Classifier:
     @cached_property
     def layers(self) -> dict[str, Layer]:
         """Every layer that can be tapped, by name."""
-        probe = self._one_call(self.probe())
-        with torch.no_grad(), self._borrowed(), self._seeded():
-            return survey(self.module, lambda: self._scores(probe), len(probe))
+        return survey(self.module, self.survey_pass, len(self._one_call(self.probe())))
+
+    def survey_pass(self) -> None:
+        """Run the module once, for hooks that want to see how it is built."""
+        with torch.no_grad(), self._borrowed(), self.seeded():
+            self._scores(self._one_call(self.probe()))
+
+    def variant(self, kind: type["Classifier"], model: Model) -> "Classifier":
+        """A classifier for a copy of the module, which inherits all that was found out here."""
+        other = kind.__new__(kind)
+        vars(other).update(vars(self), model=model, module=model.module)
+        return other
 
     def blocks(self) -> list[str]:
         """The layers worth tapping when the user names none."""
-        return blocks(self.layers, self._outputs)
+        return blocks(self.layers, self.outputs)
 
     @cached_property
     def takes_channels_last(self) -> bool:
@@ -116,7 +129,7 @@ class Classifier:
         probe = self.probe()
         try:
             with torch.no_grad():
-                return _agree(self(probe), self(_channels_last(probe)), 1e-3)
+                return agree(self(probe), self(channels_last(probe)), 1e-3)
         except RuntimeError:  # `.view` on a feature map fails in that layout.
             return False
 
@@ -125,23 +138,24 @@ class Classifier:
 
     def quick_logits(self, images: Tensor) -> Tensor:
         """Logits for an extra view, which may differ from the model's own by rounding."""
-        return self(_channels_last(images) if self.takes_channels_last else images)
+        return self(channels_last(images) if self.takes_channels_last else images)
 
     def predict(self, images: ImageSet) -> Tensor:
-        with torch.no_grad():
-            batches = images.tracked("Classifying")
-            return torch.cat([self.trace(batch).label.cpu() for batch in batches])
+        """Each image's class. What an unreadable one gets means nothing."""
+        labels = []
+        with torch.no_grad(), progress("Classifying", len(images)) as advance:
+            for batch in images.batches():
+                labels.append(self.trace(batch.pixels).label.cpu())
+                advance(len(batch.rows))
+        return torch.cat(labels)
 
     def trace(self, images: Tensor, layers: Collection[str] = ()) -> Trace:
         taps = {name: self._layer(name) for name in layers if name != LOGITS}
         images = images.to(self.device)
         with self._borrowed():
-            if self.is_random or self.mixes_images:
-                parts = [self._averaged(image, taps) for image in images.split(1)]
-            else:
-                parts = [
-                    self._pass(part, taps) for part in images.split(self.model.batch_limits[1])
-                ]
+            alone = self.mixes_images or (self.is_random and self.repeatable)
+            size = 1 if alone else self.model.batch_limits[1]
+            parts = [self._averaged(part, taps) for part in images.split(size)]
         outputs = (
             parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
         )
@@ -153,9 +167,11 @@ class Classifier:
             raise unknown_layer(name, self.layers, self.blocks())
         return self.layers[name]
 
-    def _averaged(self, image: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
-        with self._seeded():
-            draws = [self._pass(image, taps) for _ in range(DRAWS if self.is_random else 1)]
+    def _averaged(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
+        if not self.is_random:
+            return self._pass(images, taps)
+        with self.seeded() if self.repeatable else nullcontext():
+            draws = [self._pass(images, taps) for _ in range(DRAWS)]
         return {name: torch.stack([draw[name] for draw in draws]).mean(0) for name in draws[0]}
 
     def _pass(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
@@ -183,9 +199,10 @@ class Classifier:
         return to_logits(squashes.before.reshape_as(scores) if squashes else scores, self.form)
 
     def _scores(self, images: Tensor) -> Tensor:
-        return find_scores(
-            self.module(self.normalised(images).to(self._weight().dtype)), len(images)
-        )
+        return find_scores(self.module(self.normalised(images).to(self._input_type())), len(images))
+
+    def _input_type(self) -> torch.dtype:
+        return self._weight().dtype
 
     def normalised(self, images: Tensor) -> Tensor:
         """What the module is given. Always a copy, since it may work on its input in place."""
@@ -215,19 +232,22 @@ class Classifier:
                     module.training = True
 
     @contextmanager
-    def _seeded(self) -> Iterator[None]:
+    def seeded(self, seed: int | None = None) -> Iterator[None]:
+        """Seed the model's own randomness, and put the caller's random state back afterwards."""
+        seed = self.seed if seed is None else seed
         gpus = [self.device.index] if self.device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(self.seed)
+            torch.default_generator.manual_seed(seed)
             for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(self.seed)
+                torch.cuda.default_generators[gpu].manual_seed(seed)
             yield
 
 
-def _channels_last(images: Tensor) -> Tensor:
+def channels_last(images: Tensor) -> Tensor:
     # `contiguous` would leave a one-channel batch with strides that read as channels-first.
     return images.clone(memory_format=torch.channels_last)
 
 
-def _agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two answers differ by at most this share of the first's largest entry."""
     return not bool(((first - second).abs() > tolerance * first.abs().max()).any())

@@ -95,4 +95,6 @@ guard_options = _together(
     click.option("--model", help="The guard's model. Needed unless it came from a hub."),
     loading_options,
 )
+norm_choice = click.Choice(["linf", "l2"], case_sensitive=False)
+EPS_HELP = "The budget in [0, 1] pixel units, such as 8/255 or 0.5."
 seed_option = click.option("--seed", type=int, default=0, help="Decides every random draw.")

@@ -11,8 +11,7 @@ IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2"}
     | {".ppm", ".pgm", ".heic", ".heif", ".jxl", ".svg", ".ico", ".tga", ".dng", ".cr2", ".nef"}
 )
-LABEL_FILE = "labels.csv"
-OWN_FILES = {LABEL_FILE, "manifest.json"}
+LABEL_FILE, MANIFEST = "labels.csv", "manifest.json"
 
 
 def _is_hidden(name: str) -> bool:
@@ -50,7 +49,7 @@ def find_images(folder: Path) -> list[Path]:
             path = Path(parent, name)
             if _is_image(path):
                 images.append(path)
-            elif name.lower() not in OWN_FILES:
+            elif name.lower() not in {LABEL_FILE, MANIFEST}:
                 skipped.append(name)
     clutter = f"skipped {len(skipped)} hidden or not an image: {short_list(skipped)}"
     if not images:

@@ -47,9 +47,12 @@ class ImageSet:
 
     def __iter__(self) -> Iterator[Tensor]:
         for batch in self.batches():
-            for position, error in batch.errors.items():
-                raise ValueError(f"{self.name(batch.rows[position])}: {error}")
+            self.refuse_errors(batch)
             yield batch.pixels
+
+    def refuse_errors(self, batch: Batch) -> None:
+        for position, error in batch.errors.items():
+            raise ValueError(f"{self.name(batch.rows[position])}: {error}")
 
     def name(self, row: int) -> str:
         return self.source.name(row) or f"image {row}"

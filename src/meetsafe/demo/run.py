@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meetsafe.api import attack, fit
-from meetsafe.demo import IMAGES, model
+from meetsafe.api import attack, audit, fit
+from meetsafe.demo import CLASS_NAMES, IMAGES, model
 from meetsafe.demo.picture import save_picture
+from meetsafe.models.model import Model
 
 FITTED, ATTACKED, PICTURED = 3000, 300, 8
 ALARM_RATE = 0.05
 ATTACKS = {"FGSM": ("fgsm", "16/255"), "PGD": ("pgd", "8/255"), "DDN": ("ddn", None)}
+AUDITED_EPS = "16/255"
 
 
 def _share(hits: Tensor) -> str:
@@ -23,10 +25,9 @@ def _share(hits: Tensor) -> str:
 def run(folder: Path) -> Iterator[str]:
     with np.load(IMAGES) as data:
         images, labels = torch.tensor(data["images"])[:, None] / 255, torch.tensor(data["labels"])
-    classifier = model()
+    classifier = Model(model(), class_names=CLASS_NAMES)
     yield f"1. Fitting a guard on {FITTED:,} clean Fashion-MNIST images (Zalando SE, MIT licence)."
     guard = fit(classifier, images[:FITTED], ALARM_RATE, verbose=False)
-    guard.save(folder / "guard.safetensors")
     yield from (f"   {line}" for line in guard.summary().splitlines()[:2])
 
     images, labels = images[FITTED:], labels[FITTED:]
@@ -35,14 +36,21 @@ def run(folder: Path) -> Iterator[str]:
     right = verdict.label == labels
     yield f"   Classified correctly: {_share(right)}. False alarms: {_share(verdict.flagged)}."
 
-    images, labels = images[right][:ATTACKED], labels[right][:ATTACKED]
-    yield f"3. Attacking {len(images)} of them, as someone who does not know of the guard."
-    pictured = {"Clean": images[:PICTURED]}
+    victims = images[right][:ATTACKED], labels[right][:ATTACKED]
+    yield f"3. Attacking {ATTACKED} of them, as someone who does not know of the guard."
+    pictured, always_fooled = {"Clean": victims[0]}, torch.ones(ATTACKED, dtype=torch.bool)
     for title, (method, eps) in ATTACKS.items():
-        result = attack(classifier, images, labels, method, eps=eps)
+        result = attack(classifier, *victims, method, eps=eps)
         caught = guard(result.images[result.success]).flagged
         name = f"{title}, {result.budget}:"
         yield f"   {name:<25} fooled the model on {_share(result.success)}; caught {_share(caught)}"
-        pictured[title] = result.images[:PICTURED]
-    save_picture(guard, pictured, folder / "verdicts.png")
-    yield f"See the images and their verdicts in {folder / 'verdicts.png'}"
+        pictured[title], always_fooled = result.images, always_fooled & result.success
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = {title: row[always_fooled][:PICTURED] for title, row in pictured.items()}
+    save_picture(guard, rows, folder / "verdicts.png")
+
+    yield f"4. Auditing the guard at l-infinity {AUDITED_EPS}, with quick effort."
+    report = audit(guard, images, labels, norm="linf", eps=AUDITED_EPS, effort="quick")
+    report.save(folder / "report.html")
+    yield from (f"   {line}" for line in report.to_dict()["verdict"])
+    yield f"Open {folder / 'report.html'} and {folder / 'verdicts.png'}"

@@ -36,5 +36,4 @@ class Calibration:
 
     @property
     def threshold(self) -> float:
-        """An image is flagged exactly when its score is above this."""
         return float(self.scores[-alarm_ranks(self.rate, len(self.scores))])

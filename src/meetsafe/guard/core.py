@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.objective import ChooseClass, Response
-from meetsafe.classifier import NOT_FINITE, plain_mode
+from meetsafe.classifier import NOT_FINITE, Classifier, plain_mode
 from meetsafe.classifier.identity import fingerprint, revision
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import single_source, sources
@@ -58,15 +58,14 @@ class Guard:
     @plain_mode()
     def __call__(self, images: Any) -> Verdict:
         """Judge images. One that cannot be checked raises ValueError; `scan` goes on instead."""
-        parts = []
-        for batches in self._image_sets(images):
-            done = 0
-            for pixels in batches:
-                parts.append(verdict := self.judge(pixels))
-                for position in verdict.score.isnan().nonzero()[:1, 0].tolist():
-                    raise ValueError(f"{batches.name(done + position)}: {NOT_FINITE}")
-                done += len(pixels)
+        parts = [self.verdict(each) for each in self._image_sets(images) if len(each)]
         return Verdict.joined(parts, images.device if isinstance(images, Tensor) else "cpu")
+
+    def verdict(self, images: ImageSet) -> Verdict:
+        verdict = Verdict.joined([self.judge(batch) for batch in images.tracked("Judging")], "cpu")
+        for row in images.rows[verdict.score.isnan().numpy()]:
+            raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
+        return verdict
 
     def scan(self, images: Any) -> Iterator[Row]:
         """Yield a row an image: its `file` and its verdict, or its `file` and an `error`."""
@@ -101,12 +100,22 @@ class Guard:
             blame=self.detector.head.blame(values).cpu(),
         )
 
-    def respond(self, images: Tensor, choose: ChooseClass) -> Response:
-        self._follow_model()
-        trace = self.classifier.trace(images, self.detector.layers)
+    @property
+    def threshold(self) -> float:
+        """An image is flagged exactly when its score is above this."""
+        return self.calibration.threshold
+
+    @property
+    def layers(self) -> set[str]:
+        return self.detector.layers
+
+    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
+        if classifier is self.classifier:
+            self._follow_model()
+        trace = classifier.trace(images, self.layers)
         trace = replace(trace, label=choose(trace.logits.detach()))
-        scores = self.detector.head(self.detector.measure(images, trace, self.classifier))
-        return Response(trace.logits, (scores - self.calibration.threshold).float())
+        scores = self.detector.head(self.detector.measure(images, trace, classifier))
+        return Response(trace.logits, (scores - self.threshold).float())
 
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         verdict = self.judge(images)

@@ -1,7 +1,7 @@
 """Dividing clean images between fitting and calibration."""
 
+import re
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -15,20 +15,22 @@ from meetsafe.feedback import progress, short_list, warn
 from meetsafe.ops.conformal import images_needed
 
 
-def parse_rate(rate: float | str, name: str = "alarm_rate") -> float:
-    """A share written as 0.05 or "5%", strictly between 0 and 1."""
-    text = str(rate).strip()
+def parse_share(share: float | str, name: str) -> float:
+    """A share from 0 to 1, written as 0.05 or "5%"."""
     try:
         # Moving the exponent gives the very float that the decimal form would.
-        value = (
-            float(rate)
-            if isinstance(rate, Real)
-            else float(text.replace("%", "e-2").replace(" ", ""))
-        )
-    except ValueError:
+        value = float(re.sub(r"\s*%\s*$", "e-2", share) if isinstance(share, str) else share)
+    except (ValueError, TypeError):
         value = np.nan
-    if not 0 < value < 1:
-        raise ValueError(f"{name} must lie between 0 and 1, written as 0.05 or 5%; got {rate!r}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, written as 0.05 or 5%; got {share!r}")
+    return value
+
+
+def parse_rate(rate: float | str) -> float:
+    value = parse_share(rate, "the alarm rate")
+    if value in (0, 1):
+        raise ValueError(f"the alarm rate must be above 0 and below 1, such as 5%; got {rate!r}")
     return value
 
 

@@ -51,7 +51,7 @@ class Verdict:
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
         def join(tensors: list[Tensor]) -> Tensor:
-            return torch.cat(tensors).to(device)
+            return (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).to(device)
 
         signals = {name: join([p.signals[name] for p in parts]) for name in parts[0].signals}
         names = ("label", "flagged", "p_value", "score", "logits", "blame")

@@ -1,5 +1,7 @@
 """Whitening of whole images (Hendrycks and Gimpel 2017)."""
 
+import math
+
 from torch import Tensor
 
 from meetsafe.classifier import Classifier, Trace
@@ -10,13 +12,26 @@ from meetsafe.signals.base import Lesson, Signal
 # The decomposition costs the cube of the number of values, so larger images are cropped.
 MAX_VALUES = 3072
 MAX_SAMPLES = 10_000
+# With fewer, the directions that look quietest are only those that the sample happened to miss.
+SAMPLES_PER_VALUE = 3
+
+
+def crop_for(shape: tuple[int, int, int], images: int) -> tuple[tuple[int, int, int], int]:
+    """The largest crop that these many images can whiten, and how many such tiles an image has."""
+    channels, height, width = shape
+    for side in range(max(height, width), 0, -1):
+        crop = channels, min(height, side), min(width, side)
+        tiles, values = (height // crop[1]) * (width // crop[2]), math.prod(crop)
+        if values <= min(MAX_VALUES, images * tiles / SAMPLES_PER_VALUE):
+            break
+    return crop, tiles
 
 
 class Whitening(Signal):
     """The variance of an image's whitened coordinates: the paper's H2.
 
-    The `directions` are those of the `pool` with the lowest variance that FGSM moves most. A large
-    image is judged by its centre crop, and all its tiles of that size serve as samples.
+    The `directions` are those of the `pool` with the lowest variance that FGSM moves most. If the
+    images are large or few, each is judged by a centre crop, and its tiles serve as samples.
     `literal` follows Algorithm 1 as printed: the leading singular vectors, not centred or scaled.
     """
 
@@ -32,11 +47,7 @@ class Whitening(Signal):
         self.directions, self.pool, self.literal = directions, pool, literal
 
     def fit(self, lesson: Lesson) -> None:
-        channels, height, width = shape = lesson.classifier.geometry.shape
-        if channels * height * width > MAX_VALUES:
-            side = int((MAX_VALUES / channels) ** 0.5)
-            shape = channels, min(height, side), min(width, side)
-        tiles = (height // shape[1]) * (width // shape[2])
+        shape, tiles = crop_for(lesson.classifier.geometry.shape, len(lesson.images))
         batches = lesson.images[: max(1, MAX_SAMPLES // tiles)].tracked("Whitening")
         found = principal_directions(
             (

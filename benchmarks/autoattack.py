@@ -1,0 +1,55 @@
+"""Robust accuracy under `adaptive` against a guard that never flags, beside AutoAttack's."""
+
+import copy
+import hashlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from pyautoattack import AutoAttack
+from safetensors.torch import load_file, save_file
+from settings import parser, print_header, print_row, setting
+
+import meetsafe
+from meetsafe.attacks.budget import Budget
+from meetsafe.classifier.identity import fingerprint
+
+
+def oracle(model, images, labels, budget, cache):
+    """Whether each image keeps its label under standard AutoAttack, and the seconds that took."""
+    key = hashlib.sha256(f"{fingerprint(model)} {budget}".encode() + images.numpy().tobytes())
+    path = cache / f"autoattack-{key.hexdigest()[:16]}.safetensors"
+    if not path.exists():
+        frozen = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
+        start = time.perf_counter()
+        attack = AutoAttack(frozen, norm=budget.norm.capitalize(), eps=budget.eps, seed=0)
+        found = attack.run_standard_evaluation(images, labels, batch_size=100)[0]
+        seconds = torch.tensor(time.perf_counter() - start)
+        cache.mkdir(parents=True, exist_ok=True)
+        save_file({"robust": model(found).argmax(1) == labels, "seconds": seconds}, path)
+    stored = load_file(path)
+    return stored["robust"], float(stored["seconds"])
+
+
+if __name__ == "__main__":
+    command = parser(__doc__)
+    command.add_argument("--norm", required=True)
+    command.add_argument("--eps", required=True)
+    command.add_argument("--count", type=int, default=200)
+    command.add_argument("--cache", type=Path, default=Path(".benchmark-cache"))
+    arguments = command.parse_args()
+    chosen, budget = setting(arguments), Budget.parse(arguments.norm, arguments.eps)
+    images, labels = chosen.images[: arguments.count], chosen.labels[: arguments.count]
+    theirs, seconds = oracle(chosen.bare, images, labels, budget, arguments.cache)
+    print_header(f"{budget}, {len(images)} images", "Robust accuracy", "Missed", "Seconds")
+    print_row("AutoAttack", f"{theirs.double().mean():.1%}", "", f"{seconds:.0f}")
+    guard = meetsafe.fit(chosen.classifier.model, chosen.fitting[:1000], verbose=False)
+    guard.calibration = replace(guard.calibration, scores=guard.calibration.scores + 1e6)
+    for title, quantise in [("adaptive, 8-bit", True), ("adaptive, float", False)]:
+        start = time.perf_counter()
+        ours = ~meetsafe.attack(
+            guard, images, labels, "adaptive", norm=budget.norm, eps=budget.eps, quantise=quantise
+        ).success
+        missed, seconds = int((ours & ~theirs).sum()), time.perf_counter() - start
+        print_row(title, f"{ours.double().mean():.1%}", missed, f"{seconds:.0f}")

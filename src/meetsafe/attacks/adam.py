@@ -1,0 +1,22 @@
+"""Adam for a batch from which finished images leave, which `torch.optim` cannot follow."""
+
+import torch
+from torch import Tensor
+
+DECAY, SQUARE_DECAY, EPSILON = 0.9, 0.999, 1e-8
+
+
+class Adam:
+    def __init__(self, like: Tensor) -> None:
+        self.mean, self.square, self.taken = torch.zeros_like(like), torch.zeros_like(like), 0
+
+    def keep(self, rows: Tensor) -> None:
+        self.mean, self.square = self.mean[rows], self.square[rows]
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step for a learning rate of 1."""
+        self.taken += 1
+        self.mean.lerp_(gradient, 1 - DECAY)
+        self.square.mul_(SQUARE_DECAY).addcmul_(gradient, gradient, value=1 - SQUARE_DECAY)
+        spread = (self.square / (1 - SQUARE_DECAY**self.taken)).sqrt_().add_(EPSILON)
+        return (self.mean / (1 - DECAY**self.taken)).div_(spread).nan_to_num_(0.0)

@@ -1,0 +1,158 @@
+"""The attacker who knows the guard: an ensemble that keeps each image's first win."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.apgd import AutoStepper
+from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.pgd import Pgd
+from meetsafe.attacks.pursuit import (
+    Hinge,
+    MakeStepper,
+    Rule,
+    SmoothStepper,
+    cross_entropy,
+    orthogonal,
+    pursue,
+    selective,
+)
+from meetsafe.attacks.square import Square
+from meetsafe.attacks.task import Task
+
+# Shares of a change that fools the bare model: a fainter copy may fool it too, and pass.
+TRANSFER_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15)
+# Classes ranked lower than this get half the steps on the guard.
+LIKELY_TARGETS = 3
+FINE, USUAL, COARSE = (partial(SmoothStepper, stride=share) for share in (0.015, 0.05, 0.2))
+
+# From the images still open and a start for each: a candidate for each.
+Search = Callable[[Task, Tensor], Tensor]
+
+
+class Tally:
+    """Each image's win, or its nearest miss while it has none."""
+
+    def __init__(self, task: Task, hopeful: Tensor | None = None) -> None:
+        self.task, self.best = task, Best(task.clean)
+        self.won = torch.zeros_like(task.labels) > 0
+        self.hopeful = ~self.won if hopeful is None else hopeful
+        self.run(lambda task, start: start, task.clean)
+
+    def run(self, search: Search, start: Tensor | None = None) -> None:
+        """Search on the open images, from `start` or from their nearest misses."""
+        if len(rows := (self.hopeful & ~self.won).nonzero()[:, 0]) == 0:
+            return
+        task = self.task[rows]
+        found = search(task, (self.best.images if start is None else start)[rows])
+        response = task.exact().respond(found := task.budget.admit(found, task.clean))
+        self.won[rows] = won = task.won(response)
+        self.best.offer(found, task.hinge(response).masked_fill(won, torch.inf), rows=rows)
+
+
+def _aimed(rank: int, search: Search) -> Search:
+    """The search, held to the wrong class of this rank among the clean image's logits.
+
+    A guard's score can jump when the predicted class changes, so the nearest class is not always
+    the one that passes.
+    """
+
+    def aimed(task: Task, start: Tensor) -> Tensor:
+        logits = task.unguarded().respond(task.clean).logits
+        others = logits.scatter(1, task.labels[:, None], -torch.inf)
+        return search(replace(task, targets=others.topk(rank + 1).indices[:, rank]), start)
+
+    return aimed
+
+
+def _scaled(share: float, task: Task, start: Tensor) -> Tensor:
+    return task.clean.lerp(start, share)
+
+
+@dataclass(frozen=True)
+class Adaptive(Attack):
+    """First fools the bare model, then takes on the guard wherever that worked.
+
+    `steps` is for each gradient search, and `queries` for each Square; each of the top `targets`
+    wrong classes gets searches of its own. Without `gradients`, only Square runs.
+    """
+
+    steps: int = 100
+    queries: int = 1000
+    targets: int = 9
+    gradients: bool = True
+
+    def search(self, task: Task) -> Tensor:
+        bare = Tally(task.unguarded())
+        self._fool(bare)
+        if not task.guarded:
+            return bare.best.images
+        tally = Tally(task, hopeful=bare.won)
+        self._transfer(tally, bare.best.images)
+        if self.gradients:
+            self._evade(tally, bare.best.images)
+        if self.queries:
+            tally.run(Square(self.queries, area=0.05).search_from)
+        return tally.best.images
+
+    def _pursuit(self, rule: Rule, stepper: MakeStepper, **changes: Any) -> Search:
+        def search(task: Task, start: Tensor) -> Tensor:
+            return pursue(replace(task, **changes), start, self.steps, rule, stepper)
+
+        return search
+
+    def _ranks(self, task: Task) -> range:
+        wrong_classes = task.objective.classifier.classes.count - 1
+        return range(min(self.targets, wrong_classes) if task.targets is None else 0)
+
+    def _fool(self, bare: Tally) -> None:
+        task = bare.task
+        if self.gradients:
+            anywhere = partial(task.budget.random_point, task.clean, task.generator)
+            bare.run(self._pursuit(cross_entropy, AutoStepper), anywhere())
+            for rank in self._ranks(task):
+                bare.run(_aimed(rank, self._pursuit(Hinge(), AutoStepper)), anywhere())
+            self._polish(bare, USUAL)
+        if self.queries:
+            bare.run(lambda task, start: Square(self.queries).search(task))
+
+    def _transfer(self, tally: Tally, fooling: Tensor) -> None:
+        tally.run(partial(_scaled, 1.0), fooling)
+        if self.gradients and (rows := tally.hopeful & ~tally.won).any():
+            fooling = fooling.clone()
+            fooling[rows] = Pgd(max(1, self.steps // 10)).search(tally.task[rows].unguarded())
+        for share in TRANSFER_SHARES:
+            tally.run(partial(_scaled, share), fooling)
+
+    def _evade(self, tally: Tally, fooling: Tensor) -> None:
+        clean = tally.task.clean
+        tally.run(self._pursuit(Hinge(), USUAL), clean)
+        tally.run(self._pursuit(selective, USUAL), clean)
+        tally.run(self._pursuit(Hinge(5), FINE))
+        for rank in self._ranks(tally.task):
+            effort = self if rank < LIKELY_TARGETS else replace(self, steps=-(-self.steps // 2))
+            tally.run(_aimed(rank, effort._pursuit(Hinge(2), USUAL)), clean)
+        tally.run(self._pursuit(orthogonal, USUAL), fooling)
+        tally.run(self._pursuit(Hinge(0.2), COARSE), fooling)
+        tally.run(self._pursuit(Hinge(), AutoStepper))
+        self._polish(tally, FINE)
+
+    def _polish(self, tally: Tally, stepper: MakeStepper) -> None:
+        """Near misses, without bfloat16's noise; and for a random model, on its very own draws."""
+        tally.run(self._pursuit(Hinge(), stepper, precise=True))
+        if tally.task.objective.classifier.is_random:
+            tally.run(self._pursuit(Hinge(), stepper, copies=None))
+
+
+@dataclass(frozen=True)
+class HingeSearch(Attack):
+    """The ensemble's first search on a guard, alone."""
+
+    steps: int = 100
+
+    def search(self, task: Task) -> Tensor:
+        return pursue(task, task.clean, self.steps, Hinge(), USUAL)

@@ -1,0 +1,51 @@
+"""An attack on a whole set of images."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.base import Attack, AttackResult
+from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.objective import Copies, Objective
+from meetsafe.attacks.task import Task
+from meetsafe.data.images import Batch, ImageSet
+from meetsafe.feedback import progress
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """`labels` and `targets` have an entry for each row of the images' source."""
+
+    attack: Attack
+    objective: Objective
+    images: ImageSet
+    labels: Tensor
+    targets: Tensor | None
+    budget: Budget
+    seed: int
+    exact: bool
+
+    def batches(self) -> Iterator[tuple[Batch, AttackResult]]:
+        """Each batch with its result. The batch's `errors` say which entries mean nothing."""
+        generator, device = (
+            torch.Generator().manual_seed(self.seed),
+            self.objective.classifier.device,
+        )
+        copies = None if self.exact else Copies(self.objective)
+        with progress("Attacking", len(self.images)) as advance:
+            for batch in self.images.batches():
+                clean, labels = batch.pixels.to(device), self.labels[batch.rows].to(device)
+                targets = None if self.targets is None else self.targets[batch.rows].to(device)
+                task = Task(self.objective, clean, labels, targets, self.budget, generator, copies)
+                yield batch, self.attack.attempt(task)
+                advance(len(clean))
+
+    def run(self, device: torch.device | str) -> AttackResult:
+        """The whole result. An image that cannot be read is an error."""
+        parts = []
+        for batch, result in self.batches():
+            self.images.refuse_errors(batch)
+            parts.append(AttackResult.joined([result], device))
+        return AttackResult.joined(parts, device)

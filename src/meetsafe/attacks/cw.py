@@ -1,0 +1,113 @@
+"""Carlini and Wagner's l2 attack (2017), and on a guard equation 8 of Stenhuis et al. (2025)."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.adam import Adam
+from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.budget import lengths, per_image
+from meetsafe.attacks.deepfool import nearest_boundary
+from meetsafe.attacks.landing import land
+from meetsafe.attacks.objective import Response
+from meetsafe.attacks.task import Task
+
+# Keeps black and white at a finite place in tanh's domain.
+INSIDE = 0.999999
+REVIEWS, PROGRESS = 20, 0.99
+# An image whose loss stalls slows down by this factor, and leaves once it is under the slowest.
+SLOWDOWN, SLOWEST = 4, 1 / 100
+OVERSHOOT = 1.01
+
+
+def detector_hinge(excess: Tensor, threshold: float, kappa: float) -> Tensor:
+    """Equation 8's (s / tau - 1 + kappa)+ from s - tau, in a form that holds for negative tau."""
+    return (excess / max(abs(threshold), 1e-6) + kappa).relu()
+
+
+class Bracket:
+    """A binary search for each image's weight, which grows tenfold until it is high enough."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.weight, self.low, self.high = start, 0 * start, start + torch.inf
+
+    def update(self, too_low: Tensor, enough: Tensor) -> None:
+        self.low = self.weight.where(too_low, self.low)
+        self.high = self.weight.where(enough, self.high)
+        moved = torch.where(self.high.isinf(), 10 * self.weight, (self.low + self.high) / 2)
+        self.weight = moved.where(too_low | enough, self.weight)
+
+
+@dataclass(frozen=True)
+class CarliniWagner(Attack):
+    """Adam on the squared distance plus weighted hinges, in `rounds` that search for the weights.
+
+    The paper's settings are the defaults: 5 rounds of 500 steps, or on a guard 10 of 1,000. Rounds
+    start at the nearest linearised boundary. An image whose loss stalls takes smaller steps, and
+    in the end leaves the round. Success needs a margin of `confidence`.
+    """
+
+    norms = ("l2",)
+    needs_budget = False
+
+    steps: int | None = None
+    rounds: int | None = None
+    confidence: float = 0.0
+    kappa: float = 0.05
+    weight: float = 0.01
+    step_size: float = 0.01
+
+    def search(self, task: Task) -> Tensor:
+        task = replace(task, confidence=self.confidence)
+        start = task.clean.new_full((len(task),), self.weight)
+        best, on_class, on_detector = Best(task.clean), Bracket(start), Bracket(start)
+        step, wrong = nearest_boundary(task, task.clean)
+        near = task.clean.where(per_image(wrong), task.clean + OVERSHOOT * step)
+        best.offer(task.clean, 0 * start, task.confirmed(task.clean, wrong))
+        for _ in range(self.rounds or (10 if task.guarded else 5)):
+            fooled, won = self._round(task, near, on_class.weight, on_detector.weight, best)
+            on_class.update(~fooled, won)
+            on_detector.update(fooled & ~won, won)
+        return land(task, best.images)
+
+    def _penalty(self, task: Task, weights: tuple[Tensor, Tensor], response: Response) -> Tensor:
+        penalty = weights[0] * (self.confidence + self.kappa - task.lead(response.logits)).relu()
+        if (threshold := task.objective.threshold) is None:
+            return penalty
+        return penalty + weights[1] * detector_hinge(response.alarms.amax(1), threshold, self.kappa)
+
+    def _round(
+        self, whole: Task, start: Tensor, on_class: Tensor, on_detector: Tensor, best: Best
+    ) -> tuple[Tensor, Tensor]:
+        """Which images fooled the classifier at some step, and which also passed."""
+        steps = self.steps or (1000 if whole.guarded else 500)
+        task, rows = whole, torch.arange(len(whole), device=on_class.device)
+        low, high = task.budget.box(task.clean)
+        middle, reach = (high + low) / 2, ((high - low) / 2).clamp(min=1e-9)
+        free = ((start - middle) / reach).clamp(-INSIDE, INSIDE).atanh()
+        # A narrower box must not slow the pixels down.
+        speed, stride = torch.ones_like(on_class), self.step_size / float(2 * reach.max())
+        adam, fooled, won = Adam(free), torch.zeros_like(rows) > 0, torch.zeros_like(rows) > 0
+        lowest = reviewed = torch.full_like(on_class, torch.inf)
+        for step in range(1, steps + 1):
+            squashed = free.tanh()
+            point = torch.addcmul(middle, reach, squashed)
+            penalty = partial(self._penalty, task, (on_class[rows], on_detector[rows]))
+            gradient, response = task.ascent(point, penalty)
+            change, wins = point - task.clean, task.won(response)
+            fooled[rows] |= task.fooled(response.logits)
+            won[rows] |= wins
+            best.offer(point, -(distance := lengths(change)), wins, rows)
+            gradient.add_(change, alpha=2).mul_(reach * (1 - squashed.square()))
+            free.addcmul_(adam.direction(gradient), per_image(speed), value=-stride)
+            lowest = torch.fmin(lowest, distance.square() + penalty(response))
+            if step % max(10, steps // REVIEWS) == 0:
+                speed = speed.where(lowest < PROGRESS * reviewed, speed / SLOWDOWN)
+                if not (going := speed > SLOWEST).any():
+                    break
+                task, rows, free, lowest = task[going], rows[going], free[going], lowest[going]
+                reviewed, speed, middle, reach = lowest, speed[going], middle[going], reach[going]
+                adam.keep(going)
+        return fooled, won

@@ -1,0 +1,67 @@
+"""DeepFool (Moosavi-Dezfooli et al. 2016)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.budget import Budget, lengths, per_image
+from meetsafe.attacks.landing import land
+from meetsafe.attacks.task import Task, gradient_of
+
+# In logits: a point exactly on the boundary would never move.
+NUDGE = 1e-4
+CANDIDATES = 10
+
+
+def nearest_boundary(
+    task: Task, point: Tensor, norm: str = "l2", candidates: int = CANDIDATES
+) -> tuple[Tensor, Tensor]:
+    """The step to the nearest boundary of the linearised model, and which points are past it.
+
+    One forward pass serves every class's gradient.
+    """
+    with torch.enable_grad():
+        leaf = point.detach().requires_grad_()
+        logits = task.unguarded().respond(leaf).logits
+        fooled, gaps = task.fooled(logits.detach()), task.lead(logits)[:, None]
+        if task.targets is None:
+            own = task.labels[:, None]
+            others = logits.scatter(1, own, -torch.inf)
+            gaps = others.topk(max(1, min(candidates, logits.shape[1]) - 1)).values
+            gaps = gaps - logits.gather(1, own)
+        shortest = Best(torch.zeros_like(point))
+        for gap in () if fooled.all() else gaps.unbind(1):
+            gradient = gradient_of(gap, leaf, keep_graph=True)
+            # A pixel at the end of its range cannot go further.
+            gradient *= torch.where(gradient > 0, point < 1, point > 0)
+            direction = Budget(norm).steepest(gradient)
+            distance = (gap.detach().abs() + NUDGE) / (gradient * direction).sum((1, 2, 3))
+            step = direction * per_image(distance)
+            shortest.offer(step, -distance, lengths(step).isfinite())
+    return shortest.images, fooled
+
+
+@dataclass(frozen=True)
+class DeepFool(Attack):
+    """Steps to the nearest linearised boundary among the top `candidates` classes, and repeats."""
+
+    norms = ("l2", "linf")
+    needs_budget = False
+
+    steps: int = 50
+    candidates: int = CANDIDATES
+    overshoot: float = 0.02
+
+    def search(self, task: Task) -> Tensor:
+        points, rows = task.clean.clone(), torch.arange(len(task), device=task.clean.device)
+        for _ in range(self.steps):
+            step, fooled = nearest_boundary(
+                task[rows], points[rows], task.budget.norm, self.candidates
+            )
+            rows, step = rows[~fooled], step[~fooled]
+            if len(rows) == 0:
+                break
+            points[rows] = points[rows].add(step, alpha=1 + self.overshoot).clamp_(0, 1)
+        return land(task, points, shrink=False)

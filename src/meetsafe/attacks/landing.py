@@ -1,0 +1,37 @@
+"""Bringing a least-norm result to the exact boundary, on the grid."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.budget import per_image
+from meetsafe.attacks.task import Task
+
+FIRST_STRIDE, PRECISION, MAX_TRIES = 0.01, 0.006, 16
+
+
+def land(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
+    """The shortest multiple of each change that wins on the exact objective once rounded.
+
+    A search stops a hair past the boundary of a tuned copy, so rounding or the exact model would
+    undo most of its wins. Without `shrink`, a change that already wins is kept as it is. Where no
+    multiple wins, the clean image comes back.
+    """
+    change, result = found - task.clean, task.clean.clone()
+    losing = torch.zeros(len(task), device=change.device)
+    winning, scale = torch.full_like(losing, torch.inf), torch.ones_like(losing)
+    searching = change.flatten(1).any(1)
+    for attempt in range(MAX_TRIES):
+        if not searching.any():
+            break
+        stretched = torch.addcmul(task.clean, change, per_image(scale))
+        candidate = task.budget.admit(stretched, task.clean)
+        won = task.confirmed(candidate, searching)
+        result[won] = candidate[won]
+        winning, losing = scale.where(won, winning), scale.where(searching & ~won, losing)
+        stride = 1 + FIRST_STRIDE * 2**attempt
+        bisected = torch.where(losing > 0, (losing + winning) / 2, winning / stride)
+        scale = torch.where(winning.isinf(), losing * stride, bisected)
+        # A bracket that took long strides to find is narrowed in proportion.
+        enough = PRECISION + 0.1 * (scale - 1).abs().clamp(max=1)
+        searching &= (winning > losing * (1 + enough)) & (shrink | (losing > 0))
+    return result

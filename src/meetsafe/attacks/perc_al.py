@@ -1,0 +1,44 @@
+"""PerC-AL (Zhao et al. 2020): the least perceptual colour difference."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.base import Attack, Best, cosine
+from meetsafe.attacks.budget import unit_length
+from meetsafe.attacks.landing import land
+from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
+
+LOSS_STRIDES = 1.0, 0.01
+COLOUR_STRIDE, TARGETED_COLOUR_STRIDE = 0.1, 0.5
+
+
+@dataclass(frozen=True)
+class PercAl(Attack):
+    """Steps up the loss while it is losing, and down the CIEDE2000 difference while it wins."""
+
+    norms = ("l2", "linf")
+    needs_budget = False
+    needs_colour = True
+
+    steps: int = 1000
+
+    def search(self, task: Task) -> Tensor:
+        clean, best = task.clean, Best(task.clean)
+        original, point = rgb_to_lab(clean), clean
+        colour_stride = COLOUR_STRIDE if task.targets is None else TARGETED_COLOUR_STRIDE
+        for step in range(self.steps):
+            candidate = task.budget.rounded(point)
+            direction, response = task.ascent(candidate)
+            direction = unit_length(direction) * cosine(*LOSS_STRIDES, step / self.steps)
+            if len(rows := task.won(response).nonzero()[:, 0]):
+                with torch.enable_grad():
+                    leaf = candidate[rows].requires_grad_()
+                    difference = ciede2000_squared(original[rows], rgb_to_lab(leaf)).sum((1, 2))
+                    back = unit_length(gradient_of(difference, leaf))
+                best.offer(point[rows], -difference.detach(), rows=rows)
+                direction[rows] = -back * colour_stride * cosine(1, 0.1, step / self.steps)
+            point = task.budget.project(point + direction, clean)
+        return land(task, best.images, shrink=False)

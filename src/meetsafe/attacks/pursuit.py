@@ -1,0 +1,113 @@
+"""The searches that `adaptive` is made of. Each leaves an image at its first confirmed win."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from meetsafe.attacks.adam import Adam
+from meetsafe.attacks.base import Best, cosine
+from meetsafe.attacks.budget import per_image, unit_length
+from meetsafe.attacks.objective import Response
+from meetsafe.attacks.task import Task, gradient_of
+
+# An exact check costs several steps, so wins are gathered and checked every so often.
+CHECK_EVERY = 5
+LAST_STRIDE_SHARE, FULL_STEPS = 0.05, 50
+
+# From a response that is differentiable in the leaf: what to raise, and which way to go.
+Rule = Callable[[Task, Response, Tensor], tuple[Tensor, Tensor]]
+
+
+def cross_entropy(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+    gain = task.log_odds(response.logits)
+    return gain, gradient_of(gain, leaf)
+
+
+@dataclass(frozen=True)
+class Hinge:
+    weight: float = 1.0
+
+    def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+        gain = task.hinge(response, self.weight)
+        return gain, gradient_of(gain, leaf)
+
+
+def selective(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+    """Work only on the goal that is not met (Bryniarski et al. 2021)."""
+    unfooled, alarmed = task.shortfalls(response)
+    return -unfooled - alarmed, gradient_of(-unfooled.where(unfooled > 0, alarmed), leaf)
+
+
+def orthogonal(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+    """As `selective`, less the part of the step that would change the other goal."""
+    unfooled, alarmed = task.shortfalls(response)
+    to_fool = gradient_of(task.lead(response.logits), leaf, keep_graph=True)
+    to_pass = gradient_of(-alarmed.where(alarmed > 0, response.alarms.amax(1)), leaf)
+    first = per_image(unfooled > 0)
+    wanted, other = to_fool.where(first, to_pass), unit_length(to_pass.where(first, to_fool))
+    return -unfooled - alarmed, wanted - other * per_image((wanted * other).sum((1, 2, 3)))
+
+
+class Stepper(Protocol):
+    def step(self, point: Tensor, clean: Tensor, gradient: Tensor, gain: Tensor) -> Tensor: ...
+
+    def keep(self, rows: Tensor) -> None:
+        """Forget all other images."""
+
+
+class SmoothStepper:
+    """Averaged steps with a decaying stride, given as a share of the budget.
+
+    Signed steps fill the whole budget with noise, which is just what detectors look for.
+    """
+
+    def __init__(self, task: Task, start: Tensor, steps: int, stride: float) -> None:
+        self.budget, self.steps, self.adam = task.budget, steps, Adam(start)
+        # However few the steps, they can cross the whole budget.
+        self.stride = stride * max(1, FULL_STEPS / steps)
+
+    def keep(self, rows: Tensor) -> None:
+        self.adam.keep(rows)
+
+    def step(self, point: Tensor, clean: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
+        decay = cosine(1, LAST_STRIDE_SHARE, self.adam.taken / self.steps)
+        direction = self.adam.direction(unit_length(gradient))
+        if self.budget.norm == "l2":
+            # Adam would weigh all pixels alike, which wastes an l2 budget.
+            direction = unit_length(self.adam.mean)
+        ahead = point.add(direction, alpha=self.budget.eps * self.stride * decay)
+        return self.budget.project(ahead, clean)
+
+
+MakeStepper = Callable[[Task, Tensor, int], Stepper]
+
+
+def pursue(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: MakeStepper) -> Tensor:
+    """Each image's confirmed win, or else its nearest miss.
+
+    Gradients are taken at the rounded point, so the search sees what the guard will be given.
+    """
+    best, hopeful = Best(task.clean), Best(task.clean)
+    rows = torch.arange(len(task), device=start.device)
+    point, stepper = start, make_stepper(task, start, steps)
+    for step in range(steps + 1):
+        with torch.enable_grad():
+            leaf = task.budget.rounded(point).detach().requires_grad_()
+            response = task.respond(leaf)
+            gain, gradient = rule(task, response, leaf)
+        best.offer(point, merit := task.hinge(response), rows=rows)
+        hopeful.offer(point, merit, task.won(response))
+        point = stepper.step(point, task.clean, gradient.detach(), gain.detach())
+        if (step % CHECK_EVERY == 0 or step == steps) and hopeful.found.any():
+            candidate = task.budget.admit(hopeful.images, task.clean)
+            done = task.confirmed(candidate, hopeful.found)
+            best.images[rows[done]] = candidate[done]
+            task, rows, point = task[~done], rows[~done], point[~done]
+            if len(rows) == 0:
+                break
+            hopeful = Best(task.clean)
+            stepper.keep(~done)
+    return best.images

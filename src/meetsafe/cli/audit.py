@@ -1,0 +1,75 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import meetsafe
+from meetsafe.cli.options import EPS_HELP, guard_options, norm_choice, seed_option, writable
+from meetsafe.cli.terminal import Command, printable, results, say
+
+
+@click.command(cls=Command)
+@click.argument("guard_file", metavar="GUARD", type=Path)
+@click.argument("images", type=click.Path(exists=True, path_type=Path))
+@click.option("--norm", type=norm_choice, default="linf")
+@click.option("--eps", required=True, help=EPS_HELP)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=writable,
+    help="A report to write: .html, or .json.",
+)
+@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+@click.option("--effort", type=click.Choice(["quick", "default", "thorough"]), default="default")
+@click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")
+@click.option("--max-evasion", metavar="RATE", help="Exit with 1 if more evade than this, as 20%.")
+@click.option(
+    "--work-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=writable,
+    help="Where finished parts wait for a rerun.  [default: .meetsafe-audit, beside the report]",
+)
+@click.option("--exact", is_flag=True, help="Search on the model itself, not on a faster copy.")
+@guard_options
+@seed_option
+def audit(
+    guard_file: Path,
+    images: Path,
+    output: Path | None,
+    form: str,
+    max_evasion: str | None,
+    work_dir: Path | None,
+    **options: Any,
+) -> None:
+    """Attack a guard as hard as we can, and report what it is worth.
+
+    IMAGES is a folder or an .npz file of clean images that neither the guard nor the model has
+    seen, with labels if you have them. After an interruption, the same command resumes.
+
+    \b
+    Example:
+      meetsafe audit guard.safetensors photos/ --norm linf --eps 4/255 -o report.html
+    """
+    from meetsafe.evaluation.report import check_suffix
+    from meetsafe.evaluation.text import print_report
+    from meetsafe.guard.split import parse_share
+
+    limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
+    if output is not None:
+        check_suffix(output)
+    loading = {name: options.pop(name) for name in ("model", "weights", "device", "batch_size")}
+    work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
+    report = meetsafe.audit(
+        meetsafe.load(guard_file, **loading), images, work_dir=work_dir, **options
+    )
+    if form == "json":
+        say(report.to_json())
+    else:
+        print_report(report, results())
+    if output is not None:
+        report.save(output)
+        click.echo(f"Wrote {printable(output)}", err=True)
+    if limit is not None and report.evasion > limit:
+        click.echo(f"Evasion of {report.evasion:.1%} is over the limit of {limit:.1%}.", err=True)
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,1 @@
+"""Measuring guards: runs, metrics, the audit and its report."""

@@ -1,0 +1,126 @@
+"""What an audit found, and its summary as plain values. docs/formats.md describes the keys."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meetsafe import __version__
+from meetsafe.attacks.budget import GRID_SLACK, Budget
+from meetsafe.evaluation.masking import Check
+from meetsafe.evaluation.metrics import Rate, auroc, describe, rate
+from meetsafe.evaluation.outcomes import Outcome
+from meetsafe.guard.core import Guard
+from meetsafe.guard.verdict import Verdict
+from meetsafe.ops.squeezers import LEVELS
+
+FORMAT_VERSION = 1
+# Up to each share of evasions, the words for it.
+GRADES = ((0.1, "holds"), (0.5, "holds in part"), (1.0, "does not hold"))
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`originals`, `names` and `labels` are those of the first few attacked images."""
+
+    guard: Guard
+    budget: Budget
+    effort: str
+    seed: int
+    labelled: bool
+    clean: Verdict
+    correct: Tensor
+    outcomes: list[Outcome]
+    checks: list[Check]
+    originals: Tensor
+    names: list[str]
+    labels: Tensor
+
+    @property
+    def rows(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.trial.role == "row"]
+
+    def evasion(self, eps: float) -> dict[str, Rate]:
+        """The worst case for each image, over every attack that stayed within `eps`."""
+        tried = [o for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
+        unaware = [o for o in tried if not o.trial.aware]
+
+        def ever(outcomes: Iterable[Outcome], what: str = "evaded") -> Rate:
+            reach = eps * (1 + 1e-5) + GRID_SLACK / LEVELS
+            return rate(
+                torch.stack([getattr(o, what) & (o.distance <= reach) for o in outcomes]).any(0)
+            )
+
+        return {
+            "worst_case": ever(tried),
+            "worst_case_8_bit": ever(o for o in tried if o.trial.budget.quantised),
+            "unaware": ever(unaware),
+            "without_guard": ever(tried, "fooled"),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        guard, evasion = self.guard, self.evasion(self.budget.eps)
+        budgets = sorted({o.trial.budget.eps for o in self.outcomes if o.trial.role != "check"})
+        masked = not all(check["passed"] for check in self.checks)
+        return {
+            "format_version": FORMAT_VERSION,
+            "release": __version__,
+            "verdict": self._verdict(evasion, masked),
+            "guard": {
+                "detector": guard.name,
+                "model": guard.classifier.model.name,
+                "fingerprint": guard.fingerprint,
+                "alarm_rate": guard.alarm_rate,
+                "calibration_images": len(guard.calibration.scores),
+            },
+            "threat": {"norm": self.budget.norm, "eps": self.budget.eps, "text": str(self.budget)},
+            "effort": self.effort,
+            "seed": self.seed,
+            "clean": {
+                "labels": "given" if self.labelled else "predicted",
+                "accuracy": rate(self.correct if self.labelled else self.correct[:0]),
+                "false_alarms": rate(self.clean.flagged),
+            },
+            "evasion": evasion,
+            "attacks": [self._row(outcome) for outcome in self.rows],
+            "curve": [{"eps": eps, **self.evasion(eps)} for eps in budgets],
+            "masked_gradients": masked,
+            "checks": self.checks,
+        }
+
+    def _row(self, outcome: Outcome) -> dict[str, Any]:
+        trial, fooled = outcome.trial, outcome.fooled
+        return {
+            "name": trial.name,
+            "knows_guard": trial.aware,
+            "quantised": trial.budget.quantised,
+            "success": rate(fooled),
+            "caught": rate(outcome.flagged[fooled]),
+            "auroc": auroc(self.clean.score, outcome.score[fooled]),
+            "evasion": rate(outcome.evaded),
+            "median_distance": float(outcome.distance[fooled].median()) if fooled.any() else None,
+            "steps": asdict(trial.attack).get("steps"),
+        }
+
+    def _verdict(self, evasion: dict[str, Rate], masked: bool) -> list[str]:
+        def sentence(attacker: str, measured: Rate, how: str) -> str:
+            grade = next(words for most, words in GRADES if (measured["value"] or 0) <= most)
+            grade = "is unproven" if masked and grade != GRADES[-1][1] else grade
+            return (
+                f"Against an attacker who {attacker}, the guard {grade}: {how} gets a wrong label "
+                f"accepted on {describe(measured)}."
+            )
+
+        lines = [
+            sentence(
+                "does not know it", evasion["unaware"], "the best standard attack on each image"
+            ),
+            sentence("knows it", evasion["worst_case"], "the best of all attacks on each image"),
+        ]
+        if masked:
+            lines.append("A check for masked gradients failed, so robustness may be overstated.")
+        if not self.labelled:
+            lines.append("There were no labels, so the model's own predictions stood in for them.")
+        return lines

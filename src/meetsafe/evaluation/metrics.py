@@ -1,0 +1,79 @@
+"""Rates and areas, each with its counts and its 95% interval.
+
+SciPy and scikit-learn are imported on use, since a scan should not wait a second for them.
+"""
+
+from typing import TypedDict
+
+import numpy as np
+from torch import Tensor
+
+Z_95 = 1.959964
+
+
+class Rate(TypedDict):
+    """With no cases, the value and its bounds are None."""
+
+    count: int
+    total: int
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+class Area(TypedDict):
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def rate(hits: Tensor) -> Rate:
+    """The share of True, with its Clopper-Pearson interval."""
+    from scipy.special import betaincinv
+
+    count, total = int(hits.sum()), len(hits)
+    if total == 0:
+        return Rate(count=0, total=0, value=None, low=None, high=None)
+    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    return Rate(count=count, total=total, value=count / total, low=low, high=high)
+
+
+def _pooled(clean: Tensor, attacked: Tensor) -> tuple[list[bool], list[float]]:
+    # An image with no score is flagged, so it ranks above all others.
+    scores = [*clean.tolist(), *attacked.nan_to_num(float(clean.max()) + 1).tolist()]
+    return [False] * len(clean) + [True] * len(attacked), scores
+
+
+def auroc(clean: Tensor, attacked: Tensor) -> Area:
+    """The area under the ROC curve, with Newcombe's (2006) score interval.
+
+    Unlike a normal interval, that one does not shrink to a point when the area is 1.
+    """
+    from sklearn.metrics import roc_auc_score
+
+    if len(attacked) == 0:
+        return Area(value=None, low=None, high=None)
+    area = float(roc_auc_score(*_pooled(clean, attacked)))
+    truth, others = np.linspace(0, 1, 10_001), (len(clean) + len(attacked)) / 2 - 1
+    spread = 1 + others * ((1 - truth) / (2 - truth) + truth / (1 + truth))
+    variance = truth * (1 - truth) * spread / (len(clean) * len(attacked))
+    plausible = [area, *truth[(area - truth) ** 2 <= Z_95**2 * variance]]
+    return Area(value=area, low=float(min(plausible)), high=float(max(plausible)))
+
+
+def roc(clean: Tensor, attacked: Tensor) -> tuple[list[float], list[float]]:
+    """False-alarm rates, and the share caught at each."""
+    from sklearn.metrics import roc_curve
+
+    alarms, caught, _ = roc_curve(*_pooled(clean, attacked))
+    return alarms.tolist(), caught.tolist()
+
+
+def describe(measured: Rate) -> str:
+    if measured["value"] is None:
+        return "no cases"
+    return (
+        f"{measured['value']:.1%} ({measured['count']:,} of {measured['total']:,}; "
+        f"95% interval {measured['low']:.1%} to {measured['high']:.1%})"
+    )

@@ -1,0 +1,56 @@
+"""Work in cells that are stored as they finish, so that it can be resumed."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from meetsafe import __version__
+from meetsafe.storage import PathLike, read_file, write_file
+
+KIND, VERSION = "cell", 1
+
+Cell = dict[str, Tensor]
+
+
+class Run:
+    """A cell's file is named by a hash of all that decides its result: `shared` and its settings.
+
+    With no folder, nothing is stored.
+    """
+
+    def __init__(self, folder: PathLike | None, shared: Mapping[str, Any], seed: int) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self.shared, self.seed = {"release": __version__, **shared}, seed
+        self._files: list[Path] = []
+
+    def cell(self, settings: Mapping[str, Any], compute: Callable[[int], Cell]) -> Cell:
+        """The stored result, or that of `compute(seed)`, with a seed of this cell's own."""
+        settings = {**settings, "seed": self.seed}
+        seed = int(_digest(settings)[:15], 16)
+        if self.folder is None:
+            return compute(seed)
+        path = self.folder / f"{_digest({**self.shared, **settings})[:24]}.safetensors"
+        self._files.append(path)
+        # A missing or damaged cell is simply made again.
+        with suppress(ValueError):
+            return read_file(path, KIND, VERSION)[1]
+        result = compute(seed)
+        write_file(path, KIND, VERSION, settings, result)
+        return result
+
+    def discard(self) -> None:
+        """Remove this run's cells, and the folder if nothing else is in it."""
+        for path in self._files:
+            path.unlink(missing_ok=True)
+        if self.folder is not None:
+            with suppress(OSError):
+                self.folder.rmdir()
+
+
+def _digest(settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
