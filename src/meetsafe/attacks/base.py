@@ -34,7 +34,7 @@ class AttackResult:
 
 @dataclass(frozen=True)
 class Attack(ABC):
-    """A search. `norms` lists those it has, its usual one first; a budget in another confines it."""
+    """A search. `norms` lists those it has, its usual one first; any other only confines it."""
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs_budget: ClassVar[bool] = True
