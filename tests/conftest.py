@@ -1,10 +1,8 @@
-import numpy as np
 import pytest
-import torch
 from helpers import fit
 from hypothesis import settings
 
-from meetsafe import demo
+from meetsafe import assets
 from meetsafe.detectors.registry import DETECTORS
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -15,8 +13,7 @@ FITTED = 1500
 
 @pytest.fixture(scope="session")
 def fashion():
-    with np.load(demo.IMAGES) as data:
-        return torch.tensor(data["images"])[:, None] / 255, torch.tensor(data["labels"]).long()
+    return assets.fashion_mnist()
 
 
 @pytest.fixture(scope="session")
@@ -34,18 +31,18 @@ def fresh(fashion):
 def correct(fashion):
     """Fresh images that the model classifies correctly, and their labels."""
     images, labels = (part[FITTED : FITTED + 250] for part in fashion)
-    right = demo.model()(images).argmax(1) == labels
+    right = assets.model()(images).argmax(1) == labels
     return images[right][:200], labels[right][:200]
 
 
 @pytest.fixture
 def model():
-    return demo.model()
+    return assets.model()
 
 
 @pytest.fixture(scope="session")
 def guards(clean):
-    return {name: fit(demo.model(), clean, detector=name) for name in DETECTORS}
+    return {name: fit(assets.model(), clean, detector=name) for name in DETECTORS}
 
 
 @pytest.fixture(scope="session")
@@ -55,4 +52,4 @@ def guard(guards):
 
 @pytest.fixture(scope="session")
 def model_name():
-    return f"{demo.__file__}:model"
+    return f"{assets.__file__}:model"

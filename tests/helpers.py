@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import torch
 from PIL import Image
@@ -5,6 +7,12 @@ from torch import nn
 
 import meetsafe
 from meetsafe.classifier import wrap
+from meetsafe.signals.base import Lesson
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+# Equal thread counts give equal rounding.
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 class Wrapped(nn.Module):
@@ -66,3 +74,19 @@ def write_folder(folder, images, names=None):
 
 def on_grid(images):
     return torch.equal((images * 255).round() / 255, images)
+
+
+def brighten(images):
+    return 0.9 * images + 0.1
+
+
+def lesson_of(model, images):
+    classifier, source = wrap(model, images)
+    return Lesson(classifier, classifier.images(source), brighten, torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def measured(signal, model, fitting, images):
+    lesson = lesson_of(model, fitting)
+    signal.fit(lesson)
+    return signal(images, lesson.classifier.trace(images, signal.layers), lesson.classifier)

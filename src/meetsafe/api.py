@@ -27,6 +27,7 @@ from meetsafe.guard.split import parse_rate
 from meetsafe.guard.verdict import Verdict
 from meetsafe.models.names import ModelLike
 from meetsafe.storage import PathLike
+from meetsafe.team import ALONE, Team
 
 __all__ = ["AttackResult", "Guard", "Report", "Verdict", "attack", "audit", "fit", "load"]
 
@@ -200,6 +201,7 @@ def audit(
     seed: int = 0,
     exact: bool = False,
     work_dir: PathLike | None = None,
+    team: Team = ALONE,
 ) -> Report:
     """Attack a guard with and without knowledge of it, and report what gets through.
 
@@ -214,6 +216,7 @@ def audit(
         seed: Decides which images, and random starts.
         exact: Search on the model itself, not on a faster copy.
         work_dir: A folder for finished parts, from which the same call resumes if interrupted.
+        team: Processes that share the work, from `meetsafe.team.launched`.
     """
     if not isinstance(guard, Guard):
         raise ValueError(f"audit takes a guard from fit or load, not {type(guard).__name__}")
@@ -228,4 +231,5 @@ def audit(
         labelled=labelled,
         settings=settings,
         work_dir=work_dir,
+        team=team,
     )

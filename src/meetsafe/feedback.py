@@ -31,11 +31,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
-def _no_display(description: str, total: int | None) -> AbstractContextManager[Advance]:
+def no_display(description: str, total: int | None) -> AbstractContextManager[Advance]:
     return nullcontext(lambda amount: None)
 
 
-progress_display: ContextVar[ProgressDisplay] = ContextVar("progress", default=_no_display)
+progress_display: ContextVar[ProgressDisplay] = ContextVar("progress", default=no_display)
 
 
 def progress(description: str, total: int | None) -> AbstractContextManager[Advance]:

@@ -12,7 +12,12 @@ class Registry(dict[str, Callable[..., Made]]):
 
     def __init__(self, what: str, makers: dict[str, Callable[..., Made]]) -> None:
         super().__init__(makers)
-        self.what = what
+        self.what, self._built_in = what, set(makers)
+
+    @property
+    def added(self) -> list[str]:
+        """The names that plugins have added."""
+        return [name for name in self if name not in self._built_in]
 
     def make(self, name: str, **options: Any) -> Made:
         if name not in self:

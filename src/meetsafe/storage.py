@@ -54,14 +54,20 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(header.encode() + b"".join(parts)).hexdigest()
 
 
-def check_replaceable(path: PathLike, kind: str) -> None:
-    """Refuse to write over another kind of safetensors file: it may be the model's weights."""
+def kind_of(path: PathLike) -> str | None:
+    """Our kind of file; "" for other safetensors files, and None for anything else."""
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        return None
     try:
         with safe_open(path, "pt") as file:
-            written = (file.metadata() or {}).get("format")
+            return str((file.metadata() or {}).get("format", "")).partition("meetsafe-")[2]
     except (SafetensorError, OSError):
-        return
-    if written != f"meetsafe-{kind}":
+        return None
+
+
+def check_replaceable(path: PathLike, kind: str) -> None:
+    """Refuse to write over another kind of safetensors file: it may be the model's weights."""
+    if kind_of(path) not in {None, kind}:
         raise ValueError(f"{path}: holds tensors that are not a {kind}; choose another name")
 
 
@@ -128,6 +134,10 @@ class Part(nn.Module):
         for name in self.fitted:
             self.register_buffer(name, torch.empty(0))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Files keep one memory layout, and a product in another would round differently.
+        super().__setattr__(name, value.contiguous() if name in self.fitted else value)
+
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, **{name: getattr(self, name) for name in self.settings}}
 
@@ -136,7 +146,9 @@ class Part(nn.Module):
         settings = dict(description)
         part = cls._kinds.get(kind := settings.pop("kind"))
         if part is None or not issubclass(part, cls):
-            raise ValueError(f"it uses {kind!r}, which is unknown here; upgrade meetsafe")
+            raise ValueError(
+                f"it uses {kind!r}, which is unknown here; load its plugin, or upgrade"
+            )
         return part(**settings)
 
 

@@ -6,7 +6,7 @@ from helpers import Wrapped, fit, on_grid, write_folder
 from PIL import Image
 
 import meetsafe
-from meetsafe import MeetSafeWarning, demo
+from meetsafe import MeetSafeWarning, assets
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.data.geometry import to_pixels
 
@@ -34,7 +34,7 @@ class Colour(Wrapped):
 
 @pytest.fixture(scope="module")
 def model():
-    return Colour(demo.model(), None)
+    return Colour(assets.model(), None)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_bad_arguments_are_refused(model, few, method, options, message):
 
 def test_perc_al_refuses_a_grey_model(correct):
     with pytest.raises(ValueError, match="RGB"):
-        meetsafe.attack(demo.model(), *correct, "perc-al")
+        meetsafe.attack(assets.model(), *correct, "perc-al")
 
 
 @pytest.mark.parametrize("method", ["deepfool", "ddn", "cw"])

@@ -48,7 +48,7 @@ def test_a_convolution_that_also_feeds_a_shortcut_is_not_folded():
 
 @pytest.mark.parametrize("kind", ["convolutional", "transformer"])
 def test_bfloat16_gradients_point_the_same_way(model, clean, kind, monkeypatch):
-    monkeypatch.setattr(tuning, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
     images = clean[:8]
     if kind == "transformer":
         model = timm.models.VisionTransformer(28, 7, 1, 10, embed_dim=64, depth=2, num_heads=2)
@@ -62,7 +62,7 @@ def test_bfloat16_gradients_point_the_same_way(model, clean, kind, monkeypatch):
 
 
 def test_without_the_hardware_precision_stays_full(model, clean, monkeypatch):
-    monkeypatch.setattr(tuning, "_has_bfloat16", lambda device: False)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: False)
     assert type(tuned(classifier_of(model, clean), low_precision=True)) is Tuned
 
 

@@ -11,7 +11,7 @@ from helpers import write_folder
 from PIL import Image
 
 import meetsafe
-from meetsafe import demo
+from meetsafe import assets
 from meetsafe.cli import main
 
 
@@ -97,7 +97,7 @@ def test_file_names_stay_text(scan, passing, tmp_path, monkeypatch):
 
 
 def test_a_talkative_model_cannot_corrupt_results(command, guard_file, passing, tmp_path):
-    code = "from meetsafe import demo\ndef f():\n    print('hello')\n    return demo.model()\n"
+    code = "from meetsafe import assets\ndef f():\n    print('hello')\n    return assets.model()\n"
     (tmp_path / "net.py").write_text(code)
     path, name = write_folder(tmp_path, passing[:1])[0], f"{tmp_path}/net.py:f"
     result = command("scan", guard_file, path, "--model", name, "--format", "jsonl")
@@ -148,4 +148,4 @@ def test_the_demo_runs_without_the_extras(tmp_path):
     with Image.open(tmp_path / "verdicts.png") as picture:
         assert picture.width > 800
     assert "Against an attacker who knows it" in (tmp_path / "report.html").read_text()
-    assert sum(path.stat().st_size for path in demo.ASSETS.iterdir()) < 4_000_000
+    assert sum(path.stat().st_size for path in assets.ASSETS.iterdir()) < 4_000_000

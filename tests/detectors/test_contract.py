@@ -7,7 +7,7 @@ from scipy.stats import betabinom
 from sklearn.metrics import roc_auc_score
 
 import meetsafe
-from meetsafe import demo
+from meetsafe import assets
 from meetsafe.detectors.registry import DETECTORS
 from meetsafe.ops.conformal import alarm_ranks
 
@@ -17,7 +17,7 @@ every_detector = pytest.mark.parametrize("name", DETECTORS)
 @pytest.fixture(scope="module")
 def attacked(correct):
     results = {
-        method: meetsafe.attack(demo.model(), *correct, method, eps=eps)
+        method: meetsafe.attack(assets.model(), *correct, method, eps=eps)
         for method, eps in [("fgsm", "25/255"), ("pgd", "25/255"), ("ddn", None)]
     }
     return {method: result.images[result.success] for method, result in results.items()}

@@ -7,7 +7,7 @@ from helpers import Wrapped, fit, write_folder
 from playwright.sync_api import sync_playwright
 
 import meetsafe
-from meetsafe import MeetSafeWarning, demo
+from meetsafe import MeetSafeWarning, assets
 from meetsafe.attacks.base import Attack
 from meetsafe.evaluation import trials
 from meetsafe.evaluation.trials import Effort
@@ -35,7 +35,7 @@ def unseen(fashion):
 def report(clean, unseen, tmp_path_factory):
     names = [f"{label}/{row}{HOSTILE}.png" for row, label in enumerate(unseen[1].tolist())]
     write_folder(folder := tmp_path_factory.mktemp("unseen"), unseen[0], names)
-    guard = fit(Model(demo.model(), class_names=[HOSTILE] * 10), clean)
+    guard = fit(Model(assets.model(), class_names=[HOSTILE] * 10), clean)
     return meetsafe.audit(guard, folder, norm="linf", eps="24/255", effort="quick", count=32)
 
 

@@ -1,36 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from helpers import colour_net, fit, smooth_images
+from helpers import brighten, colour_net, fit, lesson_of, measured, smooth_images
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
 from torch import nn
 
-from meetsafe.classifier import wrap
-from meetsafe.signals.base import Lesson
 from meetsafe.signals.hidden_units import layer_utilities
 from meetsafe.signals.lrd import Reachability, draw_bags
 from meetsafe.signals.noise import Noise
 from meetsafe.signals.second_view import SecondView
 from meetsafe.signals.squeezing import Squeezing
 from meetsafe.signals.whitening import Whitening
-
-
-def brighten(images):
-    return 0.9 * images + 0.1
-
-
-def lesson_of(model, images):
-    classifier, source = wrap(model, images)
-    return Lesson(classifier, classifier.images(source), brighten, torch.Generator().manual_seed(0))
-
-
-@torch.no_grad()
-def measured(signal, model, fitting, images):
-    lesson = lesson_of(model, fitting)
-    signal.fit(lesson)
-    return signal(images, lesson.classifier.trace(images, signal.layers), lesson.classifier)
 
 
 @torch.no_grad()

@@ -6,12 +6,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.classifier.layers import LOGITS, Layer, blocks, survey, unknown_layer, watching
+from meetsafe.classifier.layers import INPUT, LOGITS, Layer, blocks, survey, unknown_layer, watching
 from meetsafe.classifier.outputs import OutputForm, Squashes, find_scores, output_form, to_logits
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
@@ -123,6 +124,12 @@ class Classifier:
         """The layers worth tapping when the user names none."""
         return blocks(self.layers, self.outputs)
 
+    def head_input(self) -> str:
+        """The layer that feeds a last linear layer; the logits, if the model has none."""
+        outputs = (name for name, layer in self.layers.items() if layer.shape == (self.outputs,))
+        heads = [name + INPUT for name in outputs if name + INPUT in self.layers]
+        return heads[-1] if heads else LOGITS
+
     @cached_property
     def takes_channels_last(self) -> bool:
         """Whether the model gives the same answer for input in the faster memory layout."""
@@ -177,10 +184,10 @@ class Classifier:
     def _pass(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
         outputs = {}
 
-        def seen(path: str, call: int, output: Tensor) -> None:
+        def seen(path: str, call: int, inputs: Any, output: Tensor) -> None:
             for name, layer in taps.items():
                 if (layer.path, layer.call) == (path, call):
-                    outputs[name] = layer.arranged(output)
+                    outputs[name] = layer.arranged(inputs[0] if layer.is_input else output)
 
         with watching(self.module, {layer.path for layer in taps.values()}, seen):
             outputs[LOGITS] = self._logits(self._one_call(images))[..., None]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from meetsafe.feedback import short_list
 
-LOGITS = "logits"
+LOGITS, INPUT = "logits", ":input"
 MAX_BLOCKS = 12
 # A module that holds more than this share of the model's steps is a container, not a block.
 CONTAINER_SHARE = 1 / 3
@@ -27,6 +27,7 @@ class Layer:
     call: int
     shape: tuple[int, ...]
     channels_last: bool
+    is_input: bool = False
 
     def arranged(self, output: Tensor) -> Tensor:
         """A copy of the output as (N, channels, positions), safe from later in-place steps."""
@@ -37,9 +38,9 @@ class Layer:
 
 @contextmanager
 def watching(
-    model: nn.Module, paths: Iterable[str], seen: Callable[[str, int, Tensor], None]
+    model: nn.Module, paths: Iterable[str], seen: Callable[[str, int, Any, Tensor], None]
 ) -> Iterator[None]:
-    """Call `seen(path, call, output)` whenever one of these modules returns a tensor."""
+    """Call `seen(path, call, inputs, output)` whenever one of these modules returns a tensor."""
     calls: Counter[str] = Counter()
 
     def hook(path: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -49,7 +50,7 @@ def watching(
         if isinstance(output, tuple | list) and output:
             output = output[0]
         if isinstance(output, Tensor) and output.is_floating_point():
-            seen(path, calls[path], output)
+            seen(path, calls[path], inputs, output)
 
     with ExitStack() as hooks:
         for path in paths:
@@ -76,12 +77,13 @@ def _width(module: nn.Module) -> tuple[int, bool] | None:
 def survey(model: nn.Module, run: Callable[[], object], count: int) -> dict[str, Layer]:
     """Every layer with a row an image, in order of finishing, while `run` passes `count` images.
 
-    A module's last call has its plain name; earlier ones are `name#1`, `name#2` and so on.
+    A module's last call has its plain name; earlier ones are `name#1`, `name#2` and so on. What
+    goes into a dense layer is `name:input`.
     """
     layers: list[Layer] = []
     latest_width = (0, False)
 
-    def seen(path: str, call: int, output: Tensor) -> None:
+    def seen(path: str, call: int, inputs: Any, output: Tensor) -> None:
         nonlocal latest_width
         width, last = latest_width = _width(model.get_submodule(path)) or latest_width
         if output.ndim >= 2 and len(output) == count:
@@ -90,6 +92,8 @@ def survey(model: nn.Module, run: Callable[[], object], count: int) -> dict[str,
                 last = output.shape[-1] == width
             elif output.shape[1] != width:
                 last = output.ndim == 3
+            if isinstance(model.get_submodule(path), nn.Linear) and output.ndim == 2 and inputs:
+                layers.append(Layer(path, call, tuple(inputs[0].shape[1:]), True, is_input=True))
             layers.append(Layer(path, call, tuple(output.shape[1:]), last))
 
     paths = [p for p, m in model.named_modules() if p and not isinstance(m, torch.jit.ScriptModule)]
@@ -97,13 +101,16 @@ def survey(model: nn.Module, run: Callable[[], object], count: int) -> dict[str,
         run()
     final = {layer.path: layer.call for layer in layers}
     return {
-        layer.path if layer.call == final[layer.path] else f"{layer.path}#{layer.call}": layer
+        layer.path
+        + f"#{layer.call}" * (layer.call < final[layer.path])
+        + INPUT * layer.is_input: layer
         for layer in layers
     }
 
 
 def blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
     """The model's main stages, first to last: its large modules, less the containers."""
+    layers = {name: layer for name, layer in layers.items() if not layer.is_input}
     paths = [layer.path for layer in layers.values()]
     inside = Counter(path[:i] for path in paths for i, mark in enumerate(path) if mark == ".")
     containers = {path for path, steps in inside.items() if steps > CONTAINER_SHARE * len(paths)}

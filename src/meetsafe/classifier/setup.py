@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-import numpy as np
 import torch
 
 from meetsafe.classifier.core import Classifier
 from meetsafe.data.geometry import Geometry
+from meetsafe.data.images import common_shape, height_and_width
 from meetsafe.data.sources import Source, single_source
 from meetsafe.feedback import first_line, short_list, warn
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model
 from meetsafe.storage import PathLike
-
-SHAPE_SAMPLE = 64
 
 
 class InputOptions(TypedDict, total=False):
@@ -39,34 +37,13 @@ def _numbers(values: Any, name: str, least: float) -> tuple[float, ...] | None:
     return tuple(numbers)
 
 
-def _sample_shapes(source: Source) -> set[tuple[int, ...]]:
-    shapes, failure = set(), ""
-    for row in np.unique(np.linspace(0, len(source) - 1, SHAPE_SAMPLE).astype(int)).tolist():
-        try:
-            shapes.add(tuple(source.pixels(row).shape))
-        except ValueError as error:
-            failure = f"{source.name(row) or f'image {row}'}: {error}"
-    if not shapes:
-        raise ValueError(failure)
-    return shapes
-
-
 def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
     """The inputs that the model might take, likeliest first."""
-    sizes = None if size is None else {tuple(np.broadcast_to(size, 2).tolist())}
     if own := model.geometry:
-        if sizes is None or sizes == {own.shape[1:]}:
-            return [own]
-        height, width = sizes.pop()
-        return [Geometry(own.channels, height, width, resample=own.resample)]
-    shapes = _sample_shapes(source)
-    sizes = sizes or {shape[1:] for shape in shapes}
-    if len(sizes) > 1:
-        seen = short_list(f"{height}x{width}" for height, width in sorted(sizes))
-        raise ValueError(
-            f"the images differ in size ({seen}); give the model's with size= (--size)"
-        )
-    (height, width), channels = sizes.pop(), max(shape[0] for shape in shapes)
+        height, width = own.shape[1:] if size is None else height_and_width(size)
+        resized = Geometry(own.channels, height, width, resample=own.resample)
+        return [own if resized.shape == own.shape else resized]
+    channels, height, width = common_shape(source, size)
     # Grey files may feed a colour model, and the other way round.
     options = {1: (1, 3), 3: (3, 1)}.get(channels, (channels,))
     return [Geometry(count, height, width) for count in options]

@@ -53,7 +53,7 @@ class FullPrecisionHead(nn.Module):
             return nn.functional.linear(features.float(), self.weight, self.bias)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
@@ -138,7 +138,7 @@ def _settings(exact: Classifier, low_precision: bool) -> Iterator[tuple[bool, bo
     weights = list(exact.module.parameters())
     pays = sum(weight.numel() for weight in weights) >= MIN_WEIGHTS_FOR_BFLOAT16
     is_float32 = all(weight.dtype == torch.float32 for weight in weights)
-    if low_precision and pays and is_float32 and _has_bfloat16(exact.device):
+    if low_precision and pays and is_float32 and has_bfloat16(exact.device):
         yield from [(True, True), (False, True)]
     yield from [(True, False), (False, False)]
 

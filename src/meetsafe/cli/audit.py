@@ -5,10 +5,10 @@ import click
 
 import meetsafe
 from meetsafe.cli.options import EPS_HELP, guard_options, norm_choice, seed_option, writable
-from meetsafe.cli.terminal import Command, printable, results, say
+from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
 
 
-@click.command(cls=Command)
+@click.command(cls=SharedCommand)
 @click.argument("guard_file", metavar="GUARD", type=Path)
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
 @click.option("--norm", type=norm_choice, default="linf")
@@ -61,8 +61,10 @@ def audit(
     loading = {name: options.pop(name) for name in ("model", "weights", "device", "batch_size")}
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
     report = meetsafe.audit(
-        meetsafe.load(guard_file, **loading), images, work_dir=work_dir, **options
+        meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options
     )
+    if not team().leads:
+        return
     if form == "json":
         say(report.to_json())
     else:

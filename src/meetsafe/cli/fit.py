@@ -21,7 +21,10 @@ from meetsafe.cli.terminal import Command, printable, say
 )
 @click.option("--alarm-rate", default="5%", help="The share of clean images that may be flagged.")
 @click.option(
-    "--detector", default="default", help="default, meetsafe, lrd, squeezing or whitening."
+    "--detector",
+    default="default",
+    help="Or meetsafe, lrd, lof, lrd-brisque, squeezing, whitening, kde-bu, lid, mahalanobis, "
+    "i-defender, exm or brisque-svm.",
 )
 @click.option("--layer", multiple=True, help="A layer to tap, or several to choose from.")
 @set_option("detector", "components=16")

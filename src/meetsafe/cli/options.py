@@ -14,7 +14,8 @@ MODEL_HELP = """\b
 MODEL is one of:
   timm:NAME, hf:NAME, torchvision:NAME   a hub's model, with its own preprocessing
   file.py:function                       your function, which returns an nn.Module
-  file.pt2                               a torch.export archive"""
+  file.pt2                               a torch.export archive
+  file.safetensors                       a checkpoint from `meetsafe train`"""
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -78,23 +79,41 @@ def set_option(whose: str, example: str) -> Decorator:
     )
 
 
+device_option = click.option(
+    "--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"
+)
+size_option = click.option(
+    "--size", callback=_size, help="The model's input: 224 or HxW.  [default: the images']"
+)
+space_option = click.option(
+    "--space",
+    type=click.Choice(["auto", "pixel", "normalised"]),
+    default="auto",
+    help="Where the l2 radius is measured; auto is normalised for colour.",
+)
+data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="data",
+    help="Data sets, as published or as NAME-train.npz and NAME-test.npz. Downloads go here.",
+)
 loading_options = _together(
     click.option("--weights", type=Path, metavar="FILE", help="Weights to load into the model."),
-    click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
+    device_option,
     click.option("--batch-size", type=int, help="Images a pass.  [default: by image size]"),
 )
 model_options = _together(
     click.option("--mean", callback=_numbers, help="For a model that takes normalised input."),
     click.option("--std", callback=_numbers, help="With --mean: 0.229,0.224,0.225, or one number."),
-    click.option(
-        "--size", callback=_size, help="The model's input: 224 or HxW.  [default: the images']"
-    ),
+    size_option,
     loading_options,
 )
 guard_options = _together(
-    click.option("--model", help="The guard's model. Needed unless it came from a hub."),
+    click.option("--model", help="The guard's model. Not needed for a hub's or a checkpoint."),
     loading_options,
 )
 norm_choice = click.Choice(["linf", "l2"], case_sensitive=False)
 EPS_HELP = "The budget in [0, 1] pixel units, such as 8/255 or 0.5."
-seed_option = click.option("--seed", type=int, default=0, help="Decides every random draw.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=0, help="Decides every random draw."
+)

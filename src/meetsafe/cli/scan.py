@@ -10,7 +10,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import guard_options
 from meetsafe.cli.rows import WRITERS, Row
-from meetsafe.cli.terminal import ERROR_STATUS, Command, results
+from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, team
 
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
@@ -20,14 +20,14 @@ def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     for many, group in groupby(paths, holds_many):
         for images in group if many else [list(group)]:
             try:
-                yield from guard.scan(images)
+                yield from guard.scan(images, team())
             except ValueError as error:
                 if not many:
                     raise
                 yield {"file": str(images), "error": str(error).removeprefix(f"{images}: ")}
 
 
-@click.command(cls=Command)
+@click.command(cls=SharedCommand)
 @click.argument("guard_file", metavar="GUARD", type=Path)
 @click.argument("images", nargs=-1, required=True, type=Path)
 @click.option("--format", "form", type=click.Choice(list(WRITERS)), default="table")
@@ -52,6 +52,8 @@ def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) 
             stream.write("\r\x1b[2K")
         write(row)
     stream.flush()
+    if not team().leads:
+        return
     checked = counts["flagged"] + counts["passed"]
     click.echo(
         f"Flagged {counts['flagged']:,} of {checked:,} images; if all are clean, expect about "

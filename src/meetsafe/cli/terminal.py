@@ -6,11 +6,15 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, TextIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from meetsafe.feedback import Advance, MeetSafeWarning, progress_display
+from meetsafe.feedback import Advance, MeetSafeWarning, no_display, progress_display
+
+if TYPE_CHECKING:
+    from meetsafe.team import Team
 
 ERROR_STATUS = 2
 
@@ -90,3 +94,22 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         with redirect_stdout(sys.stderr):
             return super().invoke(ctx)
+
+
+class SharedCommand(Command):
+    """Runs on every process that `torchrun` started. Only the first one speaks."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from meetsafe.team import launched
+
+        ctx.meta["team"] = ctx.with_resource(launched())
+        if not team().leads:
+            ctx.meta["results"] = ctx.with_resource(Path(os.devnull).open("w"))  # noqa: SIM115
+            progress_display.set(no_display)
+            warnings.simplefilter("ignore")
+        return super().invoke(ctx)
+
+
+def team() -> "Team":
+    found: Team = click.get_current_context().meta["team"]
+    return found

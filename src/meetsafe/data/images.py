@@ -12,9 +12,11 @@ from torch import Tensor
 from meetsafe.data.arrays import range_trouble
 from meetsafe.data.geometry import Geometry, to_float
 from meetsafe.data.sources import ArraySource, Source
-from meetsafe.feedback import progress
+from meetsafe.feedback import progress, short_list
 
 Rows = NDArray[np.int64]
+
+SHAPE_SAMPLE = 64
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,14 @@ class ImageSet:
                 yield pixels
                 advance(len(pixels))
 
+    def split(self) -> list[Self]:
+        """A set for each batch."""
+        return [self[row : row + self.batch_size] for row in range(0, len(self), self.batch_size)]
+
     def batches(self) -> Iterator[Batch]:
         """Iterate without stopping at images that cannot be read."""
-        for start in range(0, len(self), self.batch_size):
-            rows = self.rows[start : start + self.batch_size]
-            yield self._read_at_once(rows) or self._read_one_by_one(rows)
+        for part in self.split():
+            yield self._read_at_once(part.rows) or self._read_one_by_one(part.rows)
 
     def _read_at_once(self, rows: Rows) -> Batch | None:
         if not isinstance(self.source, ArraySource):
@@ -89,3 +94,28 @@ class ImageSet:
             except ValueError as error:
                 errors[position] = str(error)
         return Batch(rows, pixels, errors)
+
+
+def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width
+
+
+def common_shape(source: Source, size: int | tuple[int, int] | None) -> tuple[int, int, int]:
+    """The most channels in a sample of the images, and `size` or else the one size they have."""
+    shapes, failure = set(), ""
+    for row in np.unique(np.linspace(0, len(source) - 1, SHAPE_SAMPLE).astype(int)).tolist():
+        try:
+            shapes.add(tuple(source.pixels(row).shape))
+        except ValueError as error:
+            failure = f"{source.name(row) or f'image {row}'}: {error}"
+    if not shapes:
+        raise ValueError(failure)
+    sizes = {shape[1:] for shape in shapes} if size is None else {height_and_width(size)}
+    if len(sizes) > 1:
+        seen = short_list(f"{height}x{width}" for height, width in sorted(sizes))
+        raise ValueError(
+            f"the images differ in size ({seen}); give the model's with size= (--size)"
+        )
+    height, width = sizes.pop()
+    return max(shape[0] for shape in shapes), height, width

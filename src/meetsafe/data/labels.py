@@ -1,8 +1,10 @@
 """Labels as indices of the model's outputs."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from meetsafe.feedback import short_list, warn
 
 # Spreadsheets write a whole number as 3, 3.0 or 3,00, but 1,000 and 1.000 could be a thousand.
 WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]+)([.,]0{1,2})?")
+MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,15 @@ class Classes:
         return self.names[index].split(",")[0] if self.names else str(index)
 
     def index_by_name(self) -> dict[str, int]:
-        """Every name and synonym that belongs to one class only."""
+        """Every name and synonym that belongs to one class only. A whole name beats a synonym."""
         owners: dict[str, set[int]] = {}
         for index, name in enumerate(self.names or ()):
             for synonym in (name, *name.split(",")):
                 owners.setdefault(_name_key(synonym), set()).add(index)
-        return {name: min(indices) for name, indices in owners.items() if len(indices) == 1}
+        whole = [_name_key(name) for name in self.names or ()]
+        counts = Counter(whole)
+        found = {name: min(indices) for name, indices in owners.items() if len(indices) == 1}
+        return found | {name: index for index, name in enumerate(whole) if counts[name] == 1}
 
 
 @dataclass(frozen=True)
@@ -113,17 +119,48 @@ def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels
     return torch.from_numpy(values.astype(np.int64))
 
 
-def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
+def _label_file(source: FileSource) -> Path | None:
+    entries = source.folder.iterdir() if source.folder else ()
+    return next((entry for entry in entries if entry.name.lower() == LABEL_FILE), None)
+
+
+def _class_folders(source: FileSource) -> list[str] | None:
     if source.folder is None:
         return None
-    for entry in source.folder.iterdir():
-        if entry.name.lower() == LABEL_FILE:
-            written = read_label_file(entry, source.paths)
-            return Labels(class_indices(written, len(source), classes, f"{entry}: labels"))
     places = [path.relative_to(source.folder).parts for path in source.paths]
-    if any(len(parts) == 1 for parts in places):
+    return None if any(len(parts) == 1 for parts in places) else [parts[0] for parts in places]
+
+
+def classes_in(source: Source, given: Any) -> Classes:
+    """The classes that a model trained on these images would have. Names go in text order."""
+    labels = source.labels() if given is None else given
+    if labels is None and isinstance(source, FileSource):
+        sheet = _label_file(source)
+        labels = read_label_file(sheet, source.paths) if sheet else _class_folders(source)
+    if labels is None:
+        raise ValueError(
+            f"training needs labels: class folders, a {LABEL_FILE}, or 'labels' in an .npz"
+        )
+    texts = np.unique(np.asarray(labels).astype(str)).tolist()
+    numbers = [_index_of_text(text, {}) for text in texts]
+    if None not in numbers:
+        classes = Classes(1 + max(number or 0 for number in numbers))
+    else:
+        names = sorted({_name_key(text): text for text in texts}.values())
+        classes = Classes(len(names), names)
+    if len(texts) < 2 or not 2 <= classes.count <= MAX_CLASSES:
+        raise ValueError(
+            f"training needs 2 to {MAX_CLASSES:,} classes; the labels are {short_list(texts)}"
+        )
+    return classes
+
+
+def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
+    if sheet := _label_file(source):
+        written = read_label_file(sheet, source.paths)
+        return Labels(class_indices(written, len(source), classes, f"{sheet}: labels"))
+    if (names := _class_folders(source)) is None:
         return None
-    names = [parts[0] for parts in places]
     by_name = classes.index_by_name()
     found = [_index_of_text(name, by_name) for name in names]
     if all(index is not None and 0 <= index < classes.count for index in found):

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from meetsafe.demo import CLASS_NAMES
+from meetsafe.assets import CLASS_NAMES
 from meetsafe.guard.core import Guard
 
 FLAGGED, PASSED = "#b3261e", "#1b6b3a"

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from meetsafe.api import attack, audit, fit
-from meetsafe.demo import CLASS_NAMES, IMAGES, model
+from meetsafe.assets import CLASS_NAMES, fashion_mnist, model
 from meetsafe.demo.picture import save_picture
 from meetsafe.models.model import Model
 
@@ -23,8 +22,7 @@ def _share(hits: Tensor) -> str:
 
 
 def run(folder: Path) -> Iterator[str]:
-    with np.load(IMAGES) as data:
-        images, labels = torch.tensor(data["images"])[:, None] / 255, torch.tensor(data["labels"])
+    images, labels = fashion_mnist()
     classifier = Model(model(), class_names=CLASS_NAMES)
     yield f"1. Fitting a guard on {FITTED:,} clean Fashion-MNIST images (Zalando SE, MIT licence)."
     guard = fit(classifier, images[:FITTED], ALARM_RATE, verbose=False)

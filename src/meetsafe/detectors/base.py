@@ -70,17 +70,36 @@ class Detector(nn.Module):
         self.fit_head(classifier, for_head, seed)
 
     def fit_head(self, classifier: Classifier, images: ImageSet, seed: int) -> None:
-        self.head.fit(self.measure_all(classifier, images, "Fitting the score"), seed)
+        clean = self.measure_all(classifier, images, "Fitting the score")
+        attacked = [clean[:0]]
+        for batch in images.tracked("Attacking with FGSM") if self.head.supervised else ():
+            pixels = fgsm_copies(classifier, batch)
+            values = self.measure(pixels, classifier.trace(pixels, self.layers), classifier)
+            attacked.append(values[values.isfinite().all(1)])
+        self.head.fit(clean, torch.cat(attacked), seed)
+
+    @property
+    def widths(self) -> list[int]:
+        """How many columns each name has."""
+        return [s.width // len(s.names) for s in self._signals for _ in s.names]
+
+    def named(self, values: Tensor) -> dict[str, Tensor]:
+        blocks = values.split(self.widths, 1)
+        return {name: block.squeeze(1) for name, block in zip(self.names, blocks, strict=True)}
+
+    def blame(self, values: Tensor) -> Tensor:
+        """The index of each image's most unusual name."""
+        return torch.repeat_interleave(torch.tensor(self.widths))[self.head.blame(values).cpu()]
 
     def measure(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        """Float64 values, a column for each name. A row is NaN if its logits are not finite."""
+        """Float64 values, side by side. A row is NaN if its logits are not finite."""
         values = torch.cat([s(images, trace, classifier).double() for s in self._signals], 1)
         return values.where(trace.logits.isfinite().all(1, keepdim=True), torch.nan)
 
     @torch.no_grad()
     def measure_all(self, classifier: Classifier, images: ImageSet, description: str) -> Tensor:
         """The values of clean images, which must all be finite."""
-        values = torch.empty(len(images), len(self.names), dtype=torch.float64)
+        values = torch.empty(len(images), sum(self.widths), dtype=torch.float64)
         done = 0
         for batch in images.tracked(description):
             pixels = batch.to(classifier.device)

@@ -1,17 +1,16 @@
 """MeetSafe (Stenhuis et al. 2025), and each of its three scores alone."""
 
-from collections.abc import Sequence
-
 from meetsafe.detectors.base import Detector
 from meetsafe.heads.mixture import Mixture
 from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.signals.hidden_units import Layers
 from meetsafe.signals.lrd import Reachability
 from meetsafe.signals.squeezing import Squeezing
 from meetsafe.signals.whitening import Whitening
 
 
 def meetsafe(
-    layer: str | Sequence[str] = (),
+    layer: Layers = (),
     components: int = 8,
     neighbours: int = 8,
     bags: int = 10,
@@ -20,16 +19,21 @@ def meetsafe(
     pooled: bool = False,
     bits: int = 0,
     literal: bool = False,
+    without: str = "",
 ) -> Detector:
-    """MS-8: a Gaussian mixture over hidden-unit density, squeezing and whitening. Three passes."""
+    """MS-8: a Gaussian mixture over hidden-unit density, squeezing and whitening. Three passes.
+
+    `without` leaves out one of the three, as the paper's ablation does.
+    """
     density = Reachability(neighbours, bags, layer=layer, units=units, pool=pool, pooled=pooled)
-    return Detector(
-        [density, Squeezing(bits), Whitening(units, pool, literal)], Mixture(components)
-    )
+    signals = [density, Squeezing(bits), Whitening(units, pool, literal)]
+    if without not in {"", *(signal.kind for signal in signals)}:
+        raise ValueError(f"without must be lrd, squeezing or whitening, not {without!r}")
+    return Detector([signal for signal in signals if signal.kind != without], Mixture(components))
 
 
 def lrd(
-    layer: str | Sequence[str] = (),
+    layer: Layers = (),
     neighbours: int = 8,
     bags: int = 10,
     units: int = 10,

@@ -1,6 +1,6 @@
 """Every detector, by name."""
 
-from meetsafe.detectors import paper
+from meetsafe.detectors import baselines, paper
 from meetsafe.detectors.base import Detector
 from meetsafe.detectors.default import default
 from meetsafe.registry import Registry
@@ -13,5 +13,13 @@ DETECTORS: Registry[Detector] = Registry(
         "lrd": paper.lrd,
         "squeezing": paper.squeezing,
         "whitening": paper.whitening,
+        "lof": baselines.lof,
+        "lrd-brisque": baselines.lrd_brisque,
+        "kde-bu": baselines.kde_bu,
+        "lid": baselines.lid,
+        "mahalanobis": baselines.mahalanobis,
+        "i-defender": baselines.i_defender,
+        "exm": baselines.exm,
+        "brisque-svm": baselines.brisque_svm,
     },
 )

@@ -17,6 +17,7 @@ from meetsafe.feedback import short_list, warn
 from meetsafe.guard.core import Guard
 from meetsafe.guard.split import Distinct
 from meetsafe.storage import PathLike, tensor_digest
+from meetsafe.team import Team
 
 MAX_CLEAN_IMAGES = 5000
 
@@ -47,8 +48,8 @@ def _unseen(guard: Guard, images: ImageSet, seed: int) -> Distinct:
             f"the guard was fitted on {int(seen.sum()):,} of these images ({names}), which would "
             "flatter it; audit on images that it has not seen"
         )
-    if len(distinct) == 0:
-        raise ValueError("none of the images could be read")
+    if len(distinct := distinct.unseen_by(guard.classifier.model)) == 0:
+        raise ValueError("no image is left that can be read and that the model never trained on")
     return distinct
 
 
@@ -74,6 +75,7 @@ def run_audit(
     labelled: bool,
     settings: Settings,
     work_dir: PathLike | None,
+    team: Team,
 ) -> Report:
     """`labels` has an entry for each row of the images' source."""
     effort, geometry = EFFORTS[settings.effort], guard.classifier.geometry
@@ -85,10 +87,10 @@ def run_audit(
     if len(attacked) == 0:
         raise ValueError("the model classifies none of the images correctly; check the labels")
 
-    run = Run(work_dir, _identity(guard, attacked, labels, settings), settings.seed)
+    run = Run(work_dir, _identity(guard, attacked, labels, settings), settings.seed, team)
     planned = trials(settings.budget, geometry, effort)
     outcomes = Trials(guard, run, exact=settings.exact).outcomes(planned, attacked.images, labels)
-    checked = checks(outcomes, dead_gradients(guard, attacked.images, labels))
+    checked = checks(outcomes, dead_gradients(guard.classifier, attacked.images, labels))
     if failed := [check["detail"] for check in checked if not check["passed"]]:
         warn(f"gradients may be masked, so robustness may be overstated: {'; '.join(failed)}")
     pictured = attacked.images[:PICTURED]

@@ -1,35 +1,17 @@
 """The report's charts, as SVG."""
 
-import io
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from meetsafe.evaluation.charts import BLUE, GREEN, GREY, RED, new_axes, svg
 from meetsafe.evaluation.findings import Findings
 from meetsafe.evaluation.metrics import roc
 from meetsafe.evaluation.outcomes import Outcome
 from meetsafe.ops.squeezers import LEVELS
 
-GREY, BLUE, RED, GREEN = "#6b7280", "#2563a8", "#c2410c", "#1b6b3a"
 MAX_DOTS, FAR = 300, 5
-
-
-def _axes(width: float, height: float) -> Axes:
-    axes = Figure((width, height), layout="constrained").subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.2)
-    return axes
-
-
-def _svg(axes: Axes) -> bytes:
-    drawing = io.BytesIO()
-    with mpl.rc_context({"svg.hashsalt": "meetsafe"}):
-        axes.figure.figure.savefig(drawing, format="svg", metadata={"Date": None})
-    return drawing.getvalue()
 
 
 def _drawn(findings: Findings) -> list[Outcome]:
@@ -37,7 +19,7 @@ def _drawn(findings: Findings) -> list[Outcome]:
 
 
 def roc_curves(findings: Findings) -> bytes:
-    axes = _axes(5.6, 3.8)
+    axes = new_axes(5.6, 3.8)
     for outcome in _drawn(findings):
         alarms, caught = roc(findings.clean.score, outcome.score[outcome.fooled])
         style: dict[str, Any] = {"linestyle": "--"} if outcome.trial.aware else {}
@@ -49,11 +31,11 @@ def roc_curves(findings: Findings) -> bytes:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    return _svg(axes)
+    return svg(axes)
 
 
 def evasion_against_budget(findings: Findings, curve: list[dict[str, Any]]) -> bytes:
-    axes, is_linf = _axes(5.6, 3.8), findings.budget.norm == "linf"
+    axes, is_linf = new_axes(5.6, 3.8), findings.budget.norm == "linf"
     budgets = [point["eps"] * (LEVELS if is_linf else 1) for point in curve]
     for key, label, colour in [
         ("without_guard", "No guard", GREY),
@@ -67,14 +49,14 @@ def evasion_against_budget(findings: Findings, curve: list[dict[str, Any]]) -> b
     axes.set(xlabel=unit, ylabel="Wrong and accepted", xlim=(0, None), ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
-    return _svg(axes)
+    return svg(axes)
 
 
 def score_distributions(findings: Findings) -> bytes:
     rows = [("clean", findings.clean.score, GREEN)] + [
         (o.trial.name, o.score[o.fooled], RED if o.trial.aware else BLUE) for o in _drawn(findings)
     ]
-    axes, jitter = _axes(11.2, 0.9 + 0.3 * len(rows)), np.random.default_rng(0)
+    axes, jitter = new_axes(11.2, 0.9 + 0.3 * len(rows)), np.random.default_rng(0)
     for place, (_, scores, colour) in enumerate(rows):
         dots = scores[:MAX_DOTS].numpy()
         heights = place + jitter.uniform(-0.3, 0.3, len(dots))
@@ -87,4 +69,4 @@ def score_distributions(findings: Findings) -> bytes:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(rows)), [name for name, _, _ in rows])
     axes.set(xlabel="Score; images right of the line are flagged", ylim=(len(rows) - 0.5, -0.5))
-    return _svg(axes)
+    return svg(axes)

@@ -6,7 +6,13 @@ SciPy and scikit-learn are imported on use, since a scan should not wait a secon
 from typing import TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from meetsafe.classifier import wrap
+from meetsafe.data.labels import find_labels
+from meetsafe.data.published import Labelled
+from meetsafe.models.names import ModelLike
 
 Z_95 = 1.959964
 
@@ -68,6 +74,16 @@ def roc(clean: Tensor, attacked: Tensor) -> tuple[list[float], list[float]]:
 
     alarms, caught, _ = roc_curve(*_pooled(clean, attacked))
     return alarms.tolist(), caught.tolist()
+
+
+def accuracy_on(model: ModelLike, data: Labelled, device: str | None) -> Rate:
+    classifier, source = wrap(model, data.source, device=device)
+    if (labels := find_labels(source, data.labels, classifier.classes)) is None:
+        raise ValueError("the test images have no labels")
+    images = classifier.images(source).tracked("Testing")
+    with torch.no_grad():
+        predicted = torch.cat([classifier.trace(batch).label.cpu() for batch in images])
+    return rate(predicted == labels.indices)
 
 
 def describe(measured: Rate) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from meetsafe.attacks.objective import Copies, Objective, Unguarded
 from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.classifier import Classifier
 from meetsafe.data.images import ImageSet
 from meetsafe.evaluation.runs import Cell, Run
 from meetsafe.evaluation.trials import Trial
@@ -46,24 +48,34 @@ class Trials:
 
     def outcomes(self, planned: Sequence[Trial], images: ImageSet, labels: Tensor) -> list[Outcome]:
         """`labels` has an entry for each row of the images' source."""
-        cells: dict[str, list[Cell]] = {trial.name: [] for trial in planned}
+        # A trial goes to the same rank as the one whose wins it takes over.
+        chains: dict[str, list[Trial]] = {}
+        for trial in planned:
+            chains[trial.name] = chains[trial.after] if trial.after else []
+            chains[trial.name].append(trial)
+        roots, batches = [trial.name for trial in planned if not trial.after], images.split()
+        team = self.run.team
         with progress("Attacking", len(planned) * len(images)) as advance:
-            for number, batch in enumerate(images.batches()):
-                found: dict[str, Cell] = {}
-                for trial in planned:
-                    earlier = found[trial.after] if trial.after else None
+
+            def work(unit: tuple[int, str]) -> dict[str, Cell]:
+                number, found = unit[0], dict[str, Cell]()
+                (clean,), truth = batches[number], labels[batches[number].rows]
+                for trial in chains[unit[1]]:
                     compute = partial(
-                        self._attack, trial, batch.pixels, labels[batch.rows], earlier
+                        self._attack, trial, clean, truth, found.get(trial.after or "")
                     )
-                    cell = self.run.cell({"batch": number, **asdict(trial)}, compute)
-                    found[trial.name] = cell
-                    cells[trial.name].append(
-                        cell | {"images": cell["images"][: 0 if number else PICTURED].clone()}
-                    )
-                    advance(len(batch.rows))
+                    found[trial.name] = self.run.cell({"batch": number, **asdict(trial)}, compute)
+                    advance(team.size * len(clean))
+                kept = 0 if number else PICTURED
+                return {
+                    n: cell | {"images": cell["images"][:kept].clone()} for n, cell in found.items()
+                }
+
+            done = team.share(work, list(product(range(len(batches)), roots)))
+        cells = [[found[trial.name] for found in done if trial.name in found] for trial in planned]
         return [
             Outcome(trial, **{key: torch.cat([part[key] for part in parts]) for key in parts[0]})
-            for trial, parts in zip(planned, cells.values(), strict=True)
+            for trial, parts in zip(planned, cells, strict=True)
         ]
 
     def _attack(
@@ -92,13 +104,13 @@ class Trials:
         }
 
 
-def dead_gradients(guard: Guard, images: ImageSet, labels: Tensor) -> Tensor:
+def dead_gradients(classifier: Classifier, images: ImageSet, labels: Tensor) -> Tensor:
     """Whether each image's plain cross-entropy gradient is all zero or NaN."""
     dead = []
     for batch in images.batches():
         with torch.enable_grad():
-            leaf = batch.pixels.to(guard.classifier.device).clone().requires_grad_()
+            leaf = batch.pixels.to(classifier.device).clone().requires_grad_()
             truth = labels[batch.rows].to(leaf.device)
-            loss = F.cross_entropy(guard.classifier(leaf), truth, reduction="none")
+            loss = F.cross_entropy(classifier(leaf), truth, reduction="none")
             dead.append(~gradient_of(loss, leaf).flatten(1).any(1).cpu())
     return torch.cat(dead)

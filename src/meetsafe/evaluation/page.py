@@ -1,29 +1,24 @@
 """The report as one HTML page that loads nothing from elsewhere."""
 
-import base64
 import io
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-import jinja2
 from torch import Tensor
 
 from meetsafe.data.geometry import to_picture
 from meetsafe.evaluation import figures
+from meetsafe.evaluation.charts import data_url, rendered
 from meetsafe.evaluation.findings import Findings
 
 GALLERY = ("adaptive", "adaptive", "cw with eq. 8", "pgd", "deepfool", "fgsm")
 
 
-def _data_url(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def _png(pixels: Tensor) -> str:
     file = io.BytesIO()
     to_picture(pixels if len(pixels) == 3 else pixels[:1]).save(file, "PNG")
-    return _data_url("png", file.getvalue())
+    return data_url("png", file.getvalue())
 
 
 def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
@@ -53,19 +48,14 @@ def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
 
 
 def render(findings: Findings, summary: dict[str, Any]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("meetsafe.evaluation"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
     charts = {
         "roc": figures.roc_curves(findings),
         "budget": figures.evasion_against_budget(findings, summary["curve"]),
         "scores": figures.score_distributions(findings),
     }
-    return templates.get_template("report.html").render(
-        summary,
-        charts={name: _data_url("svg+xml", drawing) for name, drawing in charts.items()},
+    return rendered(
+        "report.html",
+        **summary,
+        charts={name: data_url("svg+xml", drawing) for name, drawing in charts.items()},
         gallery=list(_gallery(findings)),
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meetsafe import __version__
 from meetsafe.storage import PathLike, read_file, write_file
+from meetsafe.team import Team
 
 KIND, VERSION = "cell", 1
 
@@ -23,10 +24,19 @@ class Run:
     With no folder, nothing is stored.
     """
 
-    def __init__(self, folder: PathLike | None, shared: Mapping[str, Any], seed: int) -> None:
+    def __init__(
+        self, folder: PathLike | None, shared: Mapping[str, Any], seed: int, team: Team
+    ) -> None:
         self.folder = None if folder is None else Path(folder)
         self.shared, self.seed = {"release": __version__, **shared}, seed
+        self.team = team
         self._files: list[Path] = []
+
+    def path_for(self, settings: Mapping[str, Any]) -> Path:
+        """Where the result of these settings is kept, be it a cell or a file of another kind."""
+        assert self.folder is not None
+        name = _digest({**self.shared, **settings, "seed": self.seed})[:24]
+        return self.folder / f"{name}.safetensors"
 
     def cell(self, settings: Mapping[str, Any], compute: Callable[[int], Cell]) -> Cell:
         """The stored result, or that of `compute(seed)`, with a seed of this cell's own."""
@@ -34,8 +44,7 @@ class Run:
         seed = int(_digest(settings)[:15], 16)
         if self.folder is None:
             return compute(seed)
-        path = self.folder / f"{_digest({**self.shared, **settings})[:24]}.safetensors"
-        self._files.append(path)
+        self._files.append(path := self.path_for(settings))
         # A missing or damaged cell is simply made again.
         with suppress(ValueError):
             return read_file(path, KIND, VERSION)[1]

@@ -14,13 +14,14 @@ from meetsafe.classifier.identity import fingerprint, revision
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import single_source, sources
 from meetsafe.detectors.base import MAX_HEAD_IMAGES
-from meetsafe.feedback import progress, warn
+from meetsafe.feedback import progress
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.file import Contents, write_guard
 from meetsafe.guard.split import Distinct, parse_rate
 from meetsafe.guard.verdict import Row, Verdict
 from meetsafe.ops.conformal import p_values, rate_interval
 from meetsafe.storage import PathLike
+from meetsafe.team import ALONE, Team
 
 
 class Guard:
@@ -62,23 +63,32 @@ class Guard:
         return Verdict.joined(parts, images.device if isinstance(images, Tensor) else "cpu")
 
     def verdict(self, images: ImageSet) -> Verdict:
-        verdict = Verdict.joined([self.judge(batch) for batch in images.tracked("Judging")], "cpu")
+        verdict = Verdict.joined([self.judge(batch) for batch in images], "cpu")
         for row in images.rows[verdict.score.isnan().numpy()]:
             raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
         return verdict
 
-    def scan(self, images: Any) -> Iterator[Row]:
+    def scan(self, images: Any, team: Team = ALONE) -> Iterator[Row]:
         """Yield a row an image: its `file` and its verdict, or its `file` and an `error`."""
-        for batches in self._image_sets(images):
-            with progress("Scanning", len(batches)) as advance:
-                for batch in batches.batches():
-                    verdict = self.judge(batch.pixels)
-                    unscored = verdict.score.isnan().nonzero()[:, 0].tolist()
-                    errors = dict.fromkeys(unscored, NOT_FINITE) | batch.errors
-                    for position, row in enumerate(verdict.rows(self.classifier.classes)):
-                        outcome = {"error": errors[position]} if position in errors else row
-                        yield {"file": batches.name(batch.rows[position]), **outcome}
-                    advance(len(batch.rows))
+        for each in self._image_sets(images):
+            batches = each.split()
+            with progress("Scanning", len(each)) as advance:
+                for first in range(0, len(batches), team.size):
+                    for rows in team.share(self._rows, batches[first : first + team.size]):
+                        yield from rows
+                        advance(len(rows))
+
+    def _rows(self, images: ImageSet) -> list[Row]:
+        (batch,) = images.batches()
+        verdict = self.judge(batch.pixels)
+        errors = (
+            dict.fromkeys(verdict.score.isnan().nonzero()[:, 0].tolist(), NOT_FINITE) | batch.errors
+        )
+        return [
+            {"file": images.name(batch.rows[place])}
+            | ({"error": errors[place]} if place in errors else row)
+            for place, row in enumerate(verdict.rows(self.classifier.classes))
+        ]
 
     @plain_mode()
     def judge(self, pixels: Tensor) -> Verdict:
@@ -96,8 +106,8 @@ class Guard:
             p_value=p_value,
             score=score.where(checked, torch.nan),
             logits=trace.logits.cpu(),
-            signals=dict(zip(self.detector.names, values.cpu().unbind(1), strict=True)),
-            blame=self.detector.head.blame(values).cpu(),
+            signals=self.detector.named(values.cpu()),
+            blame=self.detector.blame(values),
         )
 
     @property
@@ -132,10 +142,8 @@ class Guard:
         rate = self.alarm_rate if alarm_rate is None else parse_rate(alarm_rate)
         classifier, old = self.classifier, self.calibration
         source = single_source(images, classifier.geometry.channels)
-        fresh = Distinct.of(classifier.images(source), classifier.seed)
-        if (known := torch.isin(fresh.hashes, old.learned)).any():
-            warn(f"left out {int(known.sum())} images that the detector was fitted on")
-            fresh = fresh[~known.numpy()]
+        fresh = Distinct.of(classifier.images(source), classifier.seed).unseen_by(classifier.model)
+        fresh = fresh.without(old.learned, "the detector was fitted on")
         for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
         # Work on a copy, so that a failure leaves the guard as it was.
         detector = copy.deepcopy(self.detector)

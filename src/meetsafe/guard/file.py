@@ -13,7 +13,7 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.detectors.base import Detector
 from meetsafe.guard.calibration import Calibration
 from meetsafe.models.model import Model
-from meetsafe.models.names import ModelLike, is_hub_name, resolve_model
+from meetsafe.models.names import ModelLike, resolve_model, runs_no_code
 from meetsafe.storage import PathLike, read_file, restore_buffers, write_file
 
 KIND, VERSION = "guard", 1
@@ -91,10 +91,10 @@ def _same_model(
 ) -> Model:
     """The model with the guard's preprocessing, if it has the weights the guard knows."""
     # The stored name is checked here too, or an edited file could name Python code.
-    if model is None and not is_hub_name(str(stored["name"])):
+    if model is None and not runs_no_code(str(stored["name"])):
+        reason = f"{stored['name']} is gone" if stored["name"] else "a guard file never runs code"
         raise ValueError(
-            f"{path}: a guard file never runs code, so give its model again (--model, and "
-            "--weights if you fitted with it)"
+            f"{path}: {reason}, so give its model again (--model, and --weights if you used it)"
         )
     loaded = resolve_model(stored["name"] if model is None else model, weights, device)
     if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
@@ -103,7 +103,8 @@ def _same_model(
             f"{stored['fingerprint'][:12]}, and this model's is {found[:12]}; give the same "
             "weights in the same precision, or fit a new guard"
         )
-    return replace(loaded, **{key: stored[key] for key in ("name", "mean", "std", "class_names")})
+    remembered = {key: stored[key] for key in ("mean", "std", "class_names")}
+    return replace(loaded, name=loaded.name or stored["name"], **remembered)
 
 
 def _answers_alike(classifier: Classifier, expected: Tensor) -> bool:

@@ -22,7 +22,7 @@ def fit_guard(
     rate: float,
 ) -> Guard:
     """Fit and calibrate. Labels teach nothing: they check that model and images belong together."""
-    distinct = Distinct.of(images, classifier.seed)
+    distinct = Distinct.of(images, classifier.seed).unseen_by(classifier.model)
     learned, held_out = distinct.split(rate, *detector.image_range)
     if labels is not None:
         sample = distinct.images[:ACCURACY_SAMPLE]

@@ -12,6 +12,7 @@ from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import FileSource
 from meetsafe.feedback import progress, short_list, warn
+from meetsafe.models.model import Model
 from meetsafe.ops.conformal import images_needed
 
 
@@ -72,6 +73,15 @@ class Distinct:
             warn(f"left out {duplicates} duplicate images")
         order = np.random.default_rng(seed).permutation(len(unique))
         return cls(images[readable][first[order]], torch.from_numpy(unique[order]))
+
+    def without(self, hashes: Tensor | None, why: str) -> Self:
+        if hashes is None or not (known := torch.isin(self.hashes, hashes)).any():
+            return self
+        warn(f"left out {int(known.sum()):,} images that {why}")
+        return self[~known.numpy()]
+
+    def unseen_by(self, model: Model) -> Self:
+        return self.without(model.trained_on, "the model trained on, since they look too easy")
 
     def split(self, rate: float, fewest: int, most: int) -> tuple[Self, Self]:
         """Up to half the images to learn from, and the rest to calibrate on."""

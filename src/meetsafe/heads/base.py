@@ -2,26 +2,52 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from meetsafe.storage import Part
 
 
 class Head(Part):
-    """Scores float64 signal values, shaped (N, signals).
+    """Scores float64 signal values, shaped (N, columns).
 
     `forward` gives one or more columns, and the score is their maximum: an attack must push down
     each of them. With fewer than `refit_images` new images, recalibration leaves the head as it is.
     """
 
-    refit_images: ClassVar[int]
+    refit_images: ClassVar[int] = 250
+    supervised: ClassVar[bool] = False
 
-    def fit(self, values: Tensor, seed: int) -> None:
+    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
+        """`attacked` holds the values of FGSM images, and is empty unless `supervised`."""
         raise NotImplementedError
 
     def forward(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
     def blame(self, values: Tensor) -> Tensor:
-        """The column of each image's most unusual signal."""
+        """Each image's most unusual column."""
         raise NotImplementedError
+
+
+class StandardisingHead(Head):
+    """A head that works on values in clean standard deviations."""
+
+    fitted: ClassVar[tuple[str, ...]] = ("centre", "spread")
+    centre: Tensor
+    spread: Tensor
+
+    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
+        spread, self.centre = torch.std_mean(values, 0)
+        self.spread = torch.where(spread > 0, spread, 1.0)
+        is_attacked = torch.arange(len(values) + len(attacked)) >= len(values)
+        self.learn(self.standardised(torch.cat([values, attacked])), is_attacked, seed)
+
+    def learn(self, points: Tensor, is_attacked: Tensor, seed: int) -> None:
+        raise NotImplementedError
+
+    def blame(self, values: Tensor) -> Tensor:
+        return self.standardised(values).abs().argmax(1)
+
+    def standardised(self, values: Tensor) -> Tensor:
+        return (values - self.centre) / self.spread

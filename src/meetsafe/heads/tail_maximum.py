@@ -20,7 +20,7 @@ class TailMaximum(Head):
     zero: Tensor
     unit: Tensor
 
-    def fit(self, values: Tensor, seed: int) -> None:
+    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
         self.zero, one = values.quantile(values.new_tensor(TAIL), dim=0)
         # A signal whose tail is flat has no scale there, so its whole range stands in.
         span = values.amax(0) - values.amin(0)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry
 
@@ -14,6 +14,7 @@ ANY_BATCH = 2**31
 class Model:
     """`name` is set only when it is enough to load the model again and runs no user's code.
 
+    `trained_on` holds the hashes of its training images, if they are known.
     `batch_limits` are the fewest and the most images that the module takes in one call.
     """
 
@@ -23,4 +24,5 @@ class Model:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     class_names: Sequence[str] | None = None
+    trained_on: Tensor | None = None
     batch_limits: tuple[int, int] = (1, ANY_BATCH)

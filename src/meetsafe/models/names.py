@@ -1,8 +1,6 @@
 """Turning a model's name into the model."""
 
-import importlib.util
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,19 +8,36 @@ import torch
 from torch import nn
 
 from meetsafe.feedback import first_line
+from meetsafe.models.checkpoints import KIND as CHECKPOINT
+from meetsafe.models.checkpoints import from_checkpoint
 from meetsafe.models.exported import from_export
 from meetsafe.models.hubs import HUBS
 from meetsafe.models.model import Model
+from meetsafe.models.user_code import imported
 from meetsafe.models.weights import load_weights
-from meetsafe.storage import PathLike
+from meetsafe.storage import PathLike, kind_of
 
 ModelLike = nn.Module | Model | PathLike
 
-FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function or a torch.export archive (.pt2)"
+FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or `train`'s checkpoint"
 
 
 def is_hub_name(name: str) -> bool:
     return name.partition(":")[0] in HUBS and ":" in name
+
+
+def runs_no_code(name: str) -> bool:
+    """Whether a guard file may make us load this name."""
+    return is_hub_name(name) or kind_of(name) == CHECKPOINT
+
+
+def chosen_device(device: str | torch.device | None) -> torch.device:
+    """The device named, by default a GPU if there is one."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device {device} is not available: {first_line(error)}") from error
 
 
 def _from_hub(name: str, weights: Path | None) -> Model:
@@ -42,20 +57,8 @@ def _from_hub(name: str, weights: Path | None) -> Model:
 
 
 def _from_code(path: Path, function: str) -> Model:
-    spec = importlib.util.spec_from_file_location(f"meetsafe_model_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise ValueError(f"{path}: no such Python file")
-    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # As when the file is run as a script, it can import its neighbours.
-    sys.path.insert(0, folder := str(path.resolve().parent))
-    try:
-        spec.loader.exec_module(code)
+    with imported(path) as code:
         module = getattr(code, function)()
-    except Exception as error:  # The user's code can raise anything.
-        reason = f"{type(error).__name__}: {first_line(error)}"
-        raise ValueError(f"{path}:{function} failed with {reason}") from error
-    finally:
-        sys.path.remove(folder)
     if not isinstance(module, nn.Module):
         raise ValueError(f"{path}:{function} returned {type(module).__name__}, not an nn.Module")
     return Model(module)
@@ -65,17 +68,23 @@ def _from_name(name: str, weights: Path | None) -> Model:
     if is_hub_name(name):
         return _from_hub(name, weights)
     file, _, function = name.rpartition(":")
-    if file.lower().endswith(".py"):
+    # First, so that a checkpoint with a name like Python's is never run as such.
+    if kind_of(name) == CHECKPOINT:
+        model = from_checkpoint(Path(name))
+    elif file.lower().endswith(".py"):
         model = _from_code(Path(file), function)
     elif name.lower().endswith(".pt2"):
         if not Path(name).is_file():
             raise ValueError(f"{name}: no such file")
         model = from_export(Path(name))
+    elif name.lower().endswith(".safetensors") and kind_of(name) is None:
+        model = from_checkpoint(Path(name))  # It fails, and says what is wrong with the file.
     else:
         hint = "; give a weights file with --weights, beside its architecture"
         raise ValueError(f"{name} is not a model name; use {FORMS}{hint * Path(name).is_file()}")
     if weights is not None:
         load_weights(model.module, weights)
+        return replace(model, name=None)
     return model
 
 
@@ -91,11 +100,7 @@ def resolve_model(
         raise ValueError(
             f"model must be an nn.Module or one of {FORMS}, not {type(model).__name__}"
         )
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device {device} is not available: {first_line(error)}") from error
+    device = chosen_device(device)
     # Weights made in inference mode could not be attacked.
     with torch.inference_mode(False):
         loaded = _from_name(os.fspath(model), None if weights is None else Path(weights))

@@ -1,6 +1,6 @@
 """What every signal is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -32,6 +32,12 @@ class Lesson:
         batches = self.images[:count].tracked("Attacking with FGSM")
         return [(clean, self.attack(clean).cpu()) for clean in batches]
 
+    def traces(self, layers: Collection[str]) -> Iterator[tuple[Tensor, Trace]]:
+        """Each batch of clean images, on the model's device, with its trace."""
+        for batch in self.images.tracked("Reading features"):
+            images = batch.to(self.classifier.device)
+            yield images, self.classifier.trace(images, layers)
+
     def paired(self, measure: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """A measurement of every clean image in the pairs, and of every attacked one."""
         device = self.classifier.device
@@ -42,7 +48,7 @@ class Lesson:
 
 
 class Signal(Part):
-    """Gives one column for each of its `names`, differentiably.
+    """Gives `width` columns, differentiably: one for each of its `names`, or all for one name.
 
     `memorises` says that the images it was fitted on get unusual values, so that a head must be
     fitted on others.
@@ -50,6 +56,10 @@ class Signal(Part):
 
     names: ClassVar[tuple[str, ...]]
     memorises: ClassVar[bool] = False
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Choosing the hidden units that respond most to an attack (Stenhuis et al. 2025, eq. 4 and 5)."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from meetsafe.classifier import Trace
 from meetsafe.ops.utility import best_units, layer_utility
 from meetsafe.signals.base import Lesson, Signal
+
+Layers = str | Sequence[str]
 
 
 def layer_utilities(lesson: Lesson, layers: Sequence[str]) -> dict[str, float]:
@@ -21,14 +23,34 @@ def layer_utilities(lesson: Lesson, layers: Sequence[str]) -> dict[str, float]:
     return {name: layer_utility(sums[0][name], sums[1][name]) for name in layers}
 
 
-class HiddenUnits(Signal):
+class OneLayer(Signal):
+    """A signal on the `layer` named, or the best of several; by default, of the model's blocks."""
+
+    settings: ClassVar[tuple[str, ...]] = ("layer",)
+
+    def __init__(self, layer: Layers = ()) -> None:
+        super().__init__()
+        self.candidates = [layer] if isinstance(layer, str) else list(layer)
+        self.layer = self.candidates[0] if self.candidates else ""
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return (self.layer,)
+
+    def choose_layer(self, lesson: Lesson) -> None:
+        candidates = self.candidates or lesson.classifier.blocks()
+        if len(candidates) > 1:
+            candidates = sorted(candidates, key=layer_utilities(lesson, candidates).__getitem__)
+        self.layer = candidates[-1]
+
+
+class HiddenUnits(OneLayer):
     """A signal on the best `units` of a random `pool` from one layer, standardised.
 
-    `layer` names the layer, or several to choose from; by default the choice is among the model's
-    blocks. A unit is one activation, or with `pooled` one channel's mean over all positions.
+    A unit is one activation, or with `pooled` one channel's mean over all positions.
     """
 
-    settings: ClassVar[tuple[str, ...]] = ("layer", "pooled")
+    settings = ("layer", "pooled")
     fitted: ClassVar[tuple[str, ...]] = ("chosen", "centre", "spread")
     memorises = True
     chosen: Tensor
@@ -36,46 +58,52 @@ class HiddenUnits(Signal):
     spread: Tensor
 
     def __init__(
-        self,
-        layer: str | Sequence[str] = (),
-        units: int = 10,
-        pool: int = 500,
-        pooled: bool = False,
+        self, layer: Layers = (), units: int = 10, pool: int = 500, pooled: bool = False
     ) -> None:
-        super().__init__()
-        self.candidates = [layer] if isinstance(layer, str) else list(layer)
-        self.layer = self.candidates[0] if self.candidates else ""
+        super().__init__(layer)
         self.units, self.pool, self.pooled = units, pool, pooled
 
-    @property
-    def layers(self) -> tuple[str, ...]:
-        return (self.layer,)
-
-    def choose_units(self, lesson: Lesson) -> Tensor:
-        """Fit the choice, and return the standardised units of the lesson's images."""
+    def choose_units(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """Fit the choice; return the lesson's images' standardised units and predicted classes."""
         classifier = lesson.classifier
-        candidates = self.candidates or classifier.blocks()
-        if len(candidates) > 1:
-            utilities = layer_utilities(lesson, candidates)
-            candidates = sorted(candidates, key=utilities.__getitem__, reverse=True)
-        self.layer = candidates[0]
+        self.choose_layer(lesson)
 
         def measure(images: Tensor) -> Tensor:
-            return self._all_units(classifier.trace(images, self.layers))[:, self.chosen]
+            return self.all_units(images, classifier.trace(images, self.layers))
 
-        width = self._all_units(classifier.trace(classifier.probe(), self.layers)).shape[1]
-        drawn = torch.randperm(width, generator=lesson.generator)[: self.pool]
-        self.chosen = drawn.to(classifier.device)
-        self.chosen = self.chosen[best_units(*lesson.paired(measure), self.units)]
+        drawn = torch.randperm(measure(classifier.probe()).shape[1], generator=lesson.generator)
+        pool = drawn[: self.pool].to(classifier.device)
+        self.chosen = pool[best_units(*lesson.paired(lambda x: measure(x)[:, pool]), self.units)]
         if len(self.chosen) == 0:
             raise ValueError(f"layer {self.layer!r} is constant on these images; name another")
-        clean = torch.cat([measure(batch) for batch in lesson.images.tracked("Reading features")])
+        parts = [
+            (self.all_units(images, trace)[:, self.chosen], trace.label)
+            for images, trace in lesson.traces(self.layers)
+        ]
+        clean, labels = (torch.cat(column) for column in zip(*parts, strict=True))
         self.spread, self.centre = torch.std_mean(clean.double(), 0)
-        return (clean - self.centre) / self.spread
+        return (clean - self.centre) / self.spread, labels
 
-    def standardised(self, trace: Trace) -> Tensor:
-        return (self._all_units(trace)[:, self.chosen] - self.centre) / self.spread
+    def standardised(self, images: Tensor, trace: Trace) -> Tensor:
+        return (self.all_units(images, trace)[:, self.chosen] - self.centre) / self.spread
 
-    def _all_units(self, trace: Trace) -> Tensor:
+    def all_units(self, images: Tensor, trace: Trace) -> Tensor:
         features = trace.features[self.layer]
         return features.mean(2) if self.pooled else features.flatten(1)
+
+
+class Neighbourhood(HiddenUnits):
+    """A signal on the `neighbours` nearest clean references."""
+
+    settings = (*HiddenUnits.settings, "neighbours")
+    fitted = (*HiddenUnits.fitted, "references")
+    references: Tensor
+
+    def __init__(self, neighbours: int = 8, **units: Any) -> None:
+        super().__init__(**units)
+        self.neighbours = neighbours
+
+    def fit(self, lesson: Lesson) -> None:
+        if len(lesson.images) <= self.neighbours:
+            raise ValueError(f"{self.neighbours} neighbours need more clean images; add some")
+        self.references, _ = self.choose_units(lesson)

@@ -8,7 +8,7 @@ from torch import Tensor
 from meetsafe.classifier import Classifier, Trace
 from meetsafe.ops.neighbours import k_distances, mean_reachability
 from meetsafe.signals.base import Lesson
-from meetsafe.signals.hidden_units import HiddenUnits
+from meetsafe.signals.hidden_units import Neighbourhood
 
 
 def draw_bags(features: int, bags: int, generator: torch.Generator) -> Tensor:
@@ -19,25 +19,21 @@ def draw_bags(features: int, bags: int, generator: torch.Generator) -> Tensor:
     return torch.rand(bags, features, generator=generator).argsort(1) < sizes
 
 
-class Reachability(HiddenUnits):
+class Reachability(Neighbourhood):
     """1 / LRD among clean references, averaged over bags of units: H0 in Stenhuis et al. (2025)."""
 
     kind = "lrd"
     names = ("lrd",)
-    settings = (*HiddenUnits.settings, "neighbours")
-    fitted = (*HiddenUnits.fitted, "references", "masks", "k_distances")
-    references: Tensor
+    fitted = (*Neighbourhood.fitted, "masks", "k_distances")
     masks: Tensor
     k_distances: Tensor
 
     def __init__(self, neighbours: int = 8, bags: int = 10, **units: Any) -> None:
-        super().__init__(**units)
-        self.neighbours, self.bags = neighbours, bags
+        super().__init__(neighbours, **units)
+        self.bags = bags
 
     def fit(self, lesson: Lesson) -> None:
-        if len(lesson.images) <= self.neighbours:
-            raise ValueError(f"{self.neighbours} neighbours need more clean images; add some")
-        self.references = self.choose_units(lesson)
+        super().fit(lesson)
         masks = draw_bags(self.references.shape[1], self.bags, lesson.generator)
         self.masks = masks.to(self.references.device)
         self.k_distances = torch.stack(
@@ -45,9 +41,12 @@ class Reachability(HiddenUnits):
         )
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        units = self.standardised(trace)
+        units = self.standardised(images, trace)
         bagged = [
-            mean_reachability(units * mask, self.references * mask, k_distance, self.neighbours)
-            for mask, k_distance in zip(self.masks, self.k_distances, strict=True)
+            self.in_bag(bag, units * mask, self.references * mask)
+            for bag, mask in enumerate(self.masks)
         ]
         return torch.stack(bagged, 1).mean(1, keepdim=True)
+
+    def in_bag(self, bag: int, units: Tensor, references: Tensor) -> Tensor:
+        return mean_reachability(units, references, self.k_distances[bag], self.neighbours)

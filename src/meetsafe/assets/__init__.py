@@ -1,0 +1,29 @@
+"""A small Fashion-MNIST classifier and 4,000 test images (Zalando SE, MIT licence)."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from meetsafe.models.small import SmallConvNet
+
+ASSETS = Path(__file__).parent
+CLASS_NAMES = (
+    *("T-shirt", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
+
+def model() -> nn.Module:
+    """The classifier that recipes/small_model.py trained."""
+    module = SmallConvNet()
+    module.load_state_dict(load_file(ASSETS / "model.safetensors"))
+    return module.eval()
+
+
+def fashion_mnist() -> tuple[Tensor, Tensor]:
+    """Images in [0, 1] that the classifier never trained on, and their labels."""
+    with np.load(ASSETS / "images.npz") as data:
+        return torch.tensor(data["images"])[:, None] / 255, torch.tensor(data["labels"]).long()

@@ -1,0 +1,125 @@
+"""How much of the paper to run, and how each scale departs from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from meetsafe.attacks.adaptive import Adaptive
+from meetsafe.attacks.cw import CarliniWagner
+from meetsafe.attacks.perc_al import PercAl
+from meetsafe.attacks.shadow import Shadow
+from meetsafe.training.recipe import REGIMES, Recipe
+
+
+class Setup(NamedTuple):
+    """One of the paper's 15 models, by the paper's names."""
+
+    data: str
+    model: str
+    regime: str
+
+    def __str__(self) -> str:
+        return " ".join(self)
+
+
+EVERY_SCALE = (
+    "The paper has no public code. docs/methods.md lists our choices where it is silent.",
+    "Detectors are fitted and calibrated on test images that are never attacked, where the paper "
+    "uses training images. Signals take the model's predictions as labels.",
+    "Accuracy is at a conformal 10% alarm rate. The paper's threshold probably varied, since its "
+    "cells pass 0.95; results.json also has the optimistic best accuracy at 10% or fewer alarms.",
+    "Each cell is one run. Repeat with --seed for intervals.",
+)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`recipes` is keyed by data set and model. A count of None means all that there are."""
+
+    name: str
+    recipes: Mapping[tuple[str, str], Recipe]
+    departures: tuple[str, ...]
+    fitted: int = 5000
+    clean: int | None = None
+    attacked: int | None = None
+    white_box: int | None = None
+    cw: CarliniWagner = field(default_factory=CarliniWagner)
+    white_cw: CarliniWagner = field(default_factory=CarliniWagner)
+    perc_al: PercAl = field(default_factory=PercAl)
+    shadow: Shadow = field(default_factory=Shadow)
+    adaptive: Adaptive = field(default_factory=Adaptive)
+    timed: tuple[tuple[int, int], ...] = ((1, 28), (3, 32), (3, 64), (3, 96))
+
+    @property
+    def setups(self) -> list[Setup]:
+        return [Setup(*pair, regime) for pair in self.recipes for regime in REGIMES]
+
+    def recipe(self, setup: Setup, space: str, seed: int) -> Recipe:
+        own = self.recipes[setup.data, setup.model]
+        return replace(own, regime=setup.regime, space=space, seed=seed)
+
+
+_SHORT = Recipe(
+    "resnet18", 0.25, epochs=3, batch_size=128, learning_rate=0.1, warmup=0.2, weight_decay=5e-4
+)
+
+PAPER = Scale(
+    "paper",
+    {
+        **{(data, "resnet50"): Recipe() for data in ("cifar10", "mnist", "stl10", "tiny-imagenet")},
+        ("cifar10", "vgg13"): Recipe("vgg13"),
+    },
+    EVERY_SCALE,
+)
+SMALL = Scale(
+    "small",
+    {
+        ("cifar10", "resnet50"): _SHORT,
+        ("cifar10", "vgg13"): replace(_SHORT, architecture="vgg13", epochs=6, learning_rate=0.05),
+        ("mnist", "resnet50"): replace(_SHORT, width=0.125, epochs=1, flip=False),
+    },
+    (
+        "Only MNIST and CIFAR-10 are run.",
+        "A ResNet-18 stands in for ResNet-50, at 1/4 width for CIFAR-10 and 1/8 for MNIST. VGG-13 "
+        "has 1/4 width.",
+        "Training takes 3 epochs (VGG-13 6, MNIST 1) in place of 150, with batches of 128, a "
+        "higher rate after a warm-up, weight decay 5e-4, and no mirroring of digits.",
+        "Detectors get 2,000 images and are tested on 1,000 clean ones, 128 for each grey-box "
+        "attack and 32 for each white-box one.",
+        "C&W takes 3 rounds of 60 steps and white-box C&W 3 of 50, each from a weight of 0.1. "
+        "PerC-AL takes 150 steps, Shadow 100, and each search of adaptive 20, toward 3 classes, "
+        "without Square.",
+        *EVERY_SCALE,
+    ),
+    fitted=2000,
+    clean=1000,
+    attacked=128,
+    white_box=32,
+    cw=CarliniWagner(60, 3, weight=0.1),
+    white_cw=CarliniWagner(50, 3, weight=0.1),
+    perc_al=PercAl(150),
+    shadow=Shadow(100),
+    adaptive=Adaptive(20, 0, 3),
+)
+SMOKE = Scale(
+    "smoke",
+    {("cifar10", "resnet50"): replace(_SHORT, width=0.0625, epochs=3, batch_size=64)},
+    (
+        "This scale only shows that everything runs. Its figures mean nothing.",
+        "The demo's Fashion-MNIST images, tinted and shrunk to 12 pixels, stand in for "
+        "CIFAR-10, and a ResNet-18 at 1/16 width for ResNet-50. Attacks take a few steps on a "
+        "few images.",
+        *EVERY_SCALE,
+    ),
+    fitted=160,
+    clean=100,
+    attacked=16,
+    white_box=4,
+    cw=CarliniWagner(10, 1, weight=1.0),
+    white_cw=CarliniWagner(3, 1, weight=1.0),
+    perc_al=PercAl(10),
+    shadow=Shadow(10),
+    adaptive=Adaptive(1, 0, 0),
+    timed=((1, 8), (3, 12)),
+)
+SCALES = {scale.name: scale for scale in (SMOKE, SMALL, PAPER)}

@@ -1,0 +1,78 @@
+"""Training images as bytes, and their augmentation in batches on the device."""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from meetsafe.data.geometry import Geometry
+from meetsafe.data.hashes import image_hashes
+from meetsafe.data.images import ImageSet, common_shape
+from meetsafe.data.labels import Classes, classes_in, find_labels
+from meetsafe.data.published import Labelled
+from meetsafe.ops.squeezers import to_bytes
+
+PADDING = 4
+READ_VALUES = 4_000_000
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`pixels` is uint8 and channels-last. It lies in a temporary file, so it may exceed memory."""
+
+    pixels: Tensor
+    labels: Tensor
+    hashes: Tensor
+    geometry: Geometry
+    classes: Classes
+    mean: Tensor
+    std: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @classmethod
+    def read(cls, data: Labelled, size: int | tuple[int, int] | None = None) -> Self:
+        geometry = Geometry(*common_shape(data.source, size))
+        names = data.class_names
+        classes = Classes(len(names), names) if names else classes_in(data.source, data.labels)
+        labels = find_labels(data.source, data.labels, classes)
+        assert labels is not None
+        images = ImageSet.of(
+            data.source, geometry, max(1, READ_VALUES // math.prod(geometry.shape))
+        )
+        shape = len(images), geometry.height, geometry.width, geometry.channels
+        with tempfile.TemporaryFile() as file:
+            pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
+        hashes, moments, done = [], torch.zeros(2, geometry.channels, dtype=torch.float64), 0
+        for batch in images.tracked("Reading images"):
+            pixels[done : done + len(batch)] = to_bytes(batch).permute(0, 2, 3, 1)
+            hashes.append(image_hashes(batch))
+            moments += torch.stack([batch.mean((2, 3)).sum(0), batch.square().mean((2, 3)).sum(0)])
+            done += len(batch)
+        mean, square = moments / done
+        std = (square - mean.square()).clamp(min=1e-6).sqrt()
+        return cls(pixels, labels.indices, torch.cat(hashes), geometry, classes, mean, std)
+
+
+def draw_moves(count: int, generator: torch.Generator, *, flip: bool) -> Tensor:
+    """For each image: its crop's top and left in the padded image, and whether it is mirrored."""
+    offsets = torch.randint(2 * PADDING + 1, (count, 2), generator=generator)
+    return torch.cat([offsets, torch.randint(1 + flip, (count, 1), generator=generator)], 1)
+
+
+def augmented(pixels: Tensor, moves: Tensor) -> Tensor:
+    """Bytes shaped (N, H, W, C), cropped and mirrored in one gather, as channels-last floats."""
+    count, height, width, channels = pixels.shape
+    padded = F.pad(pixels, (0, 0, *[PADDING] * 4))
+    top, left, mirrored = moves.view(count, 3, 1, 1).unbind(1)
+    each, rows, columns = (torch.arange(n, device=pixels.device) for n in (count, height, width))
+    columns = left + torch.where(mirrored > 0, columns.flip(0), columns)
+    rows = each.view(-1, 1, 1) * padded.shape[1] + top + rows[:, None]
+    chosen = padded.view(-1, channels).index_select(0, (rows * padded.shape[2] + columns).flatten())
+    return chosen.view(pixels.shape).permute(0, 3, 1, 2) / 255

@@ -1,0 +1,53 @@
+"""What to train, and how."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from meetsafe.models.architectures import BODIES
+
+REGIMES = ("plain", "al", "rce")
+SPACES = ("auto", "pixel", "normalised")
+
+
+def radius_in_pixels(radius: float, space: str, std: Tensor) -> float:
+    """The paper does not say where its l2 radius is measured; see docs/methods.md."""
+    normalised = space == "normalised" or (space == "auto" and len(std) > 1)
+    return radius * float(std.mean()) if normalised else radius
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the settings of Stenhuis et al. (2025).
+
+    `regime` is cross-entropy ("plain"), adversarial learning with FGSM at an l2 `radius` ("al"), or
+    reverse cross-entropy ("rce"). `warmup` is the share of the steps over which the rate rises.
+    """
+
+    architecture: str = "resnet50"
+    width: float = 1.0
+    regime: str = "plain"
+    epochs: int = 150
+    batch_size: int = 256
+    learning_rate: float = 0.01
+    warmup: float = 0.0
+    weight_decay: float = 1e-4
+    flip: bool = True
+    radius: float = 5.0
+    space: str = "auto"
+    mixed_precision: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in [("architecture", BODIES), ("regime", REGIMES), ("space", SPACES)]:
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}")
+        for name in ("width", "epochs", "batch_size", "learning_rate", "radius"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
+
+    def rate_at(self, progress: float) -> float:
+        """Cosine annealing, as `progress` goes from 0 to 1."""
+        rising = min(1.0, progress / self.warmup) if self.warmup else 1.0
+        return self.learning_rate * rising * (1 + math.cos(math.pi * progress)) / 2
