@@ -7,6 +7,7 @@ from helpers import fit
 
 import meetsafe
 from meetsafe.extend import ATTACKS, DETECTORS
+from meetsafe.signals.noise import Noise
 from meetsafe.storage import Part
 
 PLUGIN = Path(__file__).parents[1] / "examples" / "plugin.py"
@@ -31,3 +32,11 @@ def test_the_example_fits_saves_loads_and_is_attacked(plugin, model, clean, corr
     del Part._kinds["energy"]
     with pytest.raises(ValueError, match=r"'energy'.*load its plugin"):
         meetsafe.load(tmp_path / "guard", model)
+
+
+def test_a_subclass_is_not_saved_as_its_parent():
+    class Quieter(Noise):
+        pass
+
+    with pytest.raises(ValueError, match="`kind` of its own"):
+        Quieter().describe()

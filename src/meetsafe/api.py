@@ -55,6 +55,7 @@ def fit(
     detector: str = "default",
     labels: Any = None,
     seed: int = 0,
+    exact: bool = False,
     verbose: bool = True,
     **options: Any,
 ) -> Guard:
@@ -67,6 +68,7 @@ def fit(
         detector: A detector's name.
         labels: Optional. They only check that the model and the images belong together.
         seed: Decides the split and every other draw.
+        exact: Run extra views just as the first, not in a faster memory layout.
         verbose: Print the guard's summary to standard error.
         **options: `mean` and `std` for a module that expects normalised input; `size` if the
             images do not show the model's; `weights` and `device` for a model name;
@@ -75,6 +77,7 @@ def fit(
     about_input, about_detector = _divided(options)
     rate, unfitted = parse_rate(alarm_rate), DETECTORS.make(detector, **about_detector)
     classifier, source = wrap(model, clean_images, seed=_checked_seed(seed), **about_input)
+    classifier.exact = exact
     known = find_labels(source, labels, classifier.classes)
     guard = fit_guard(classifier, classifier.images(source), known, unfitted, detector, rate)
     if verbose:
@@ -90,9 +93,12 @@ def load(
     weights: PathLike | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
+    exact: bool = False,
 ) -> Guard:
-    """Open a guard file. `model` may be left out if the guard was fitted on a hub's name."""
-    return Guard(read_guard(path, model, weights, device, batch_size))
+    """Open a guard file. `model` may be left out if it was a hub's name or a checkpoint."""
+    guard = Guard(read_guard(path, model, weights, device, batch_size))
+    guard.classifier.exact = exact
+    return guard
 
 
 def _labels_or_predictions(

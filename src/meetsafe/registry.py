@@ -1,17 +1,35 @@
 """Things that users pick by name."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 Made = TypeVar("Made")
 
 
+def _trouble(default: object, value: Any, may_be_zero: bool) -> str | None:
+    """What an option should have been, judged by its default, if it is not."""
+    if isinstance(default, bool):
+        return None if isinstance(value, bool) else "true or false"
+    if isinstance(default, int):
+        least = 0 if may_be_zero or default == 0 else 1
+        fits = isinstance(value, Integral) and int(value) >= least
+        return None if fits else f"a whole number of at least {least}"
+    if isinstance(default, float):
+        return None if isinstance(value, Real) and 0 <= float(value) < math.inf else "0 or more"
+    return None
+
+
 class Registry(dict[str, Callable[..., Made]]):
     """Names, each with the class or function that makes the thing from keyword options."""
 
-    def __init__(self, what: str, makers: dict[str, Callable[..., Made]]) -> None:
+    def __init__(
+        self, what: str, makers: dict[str, Callable[..., Made]], may_be_zero: Collection[str] = ()
+    ) -> None:
         super().__init__(makers)
+        self.may_be_zero = may_be_zero
         self.what, self._built_in = what, set(makers)
 
     @property
@@ -28,4 +46,7 @@ class Registry(dict[str, Callable[..., Made]]):
                 f"the {self.what} {name!r} has no option {unknown[0]!r}; "
                 f"it takes {', '.join(known) or 'none'}"
             )
+        for option, value in options.items():
+            if wanted := _trouble(known[option].default, value, option in self.may_be_zero):
+                raise ValueError(f"{option} must be {wanted}, not {value!r}")
         return self[name](**options)

@@ -139,6 +139,9 @@ class Part(nn.Module):
         super().__setattr__(name, value.contiguous() if name in self.fitted else value)
 
     def describe(self) -> dict[str, Any]:
+        # An inherited kind would come back as the parent class.
+        if "kind" not in vars(type(self)):
+            raise ValueError(f"{type(self).__name__} needs a `kind` of its own to be saved")
         return {"kind": self.kind, **{name: getattr(self, name) for name in self.settings}}
 
     @classmethod

@@ -155,3 +155,9 @@ def test_an_l2_search_is_held_to_an_l_infinity_budget(model, few, method):
     )
     assert (result.images - few[0]).abs().max() <= 30 / 255 + 1e-6
     assert result.success.sum() >= 10
+
+
+def test_a_model_built_in_inference_mode_can_be_attacked(model, few):
+    with torch.inference_mode():
+        found = run(Colour(assets.model(), None), few, "fgsm", "linf")
+    assert torch.equal(found.images, run(model, few, "fgsm", "linf").images)

@@ -28,7 +28,7 @@ def test_scan_reads_attacked_files_back_to_the_same_verdicts(
         folder.with_name("out"),
         ["--attack", method, "--eps", "40/255", "--norm", "linf"],
     )
-    result = command("attack", model_name, folder, "-o", output, "--guard", guard_file, *words)
+    result = command("attack", guard_file, folder, "-o", output, "--model", model_name, *words)
     entries = {entry["file"]: entry for entry in entries_in(output)}
     scanned = command("scan", guard_file, output, "--model", model_name, "--format", "jsonl")
     assert result.exit_code == 0

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision import transforms
 
 from meetsafe import MeetSafeWarning
-from meetsafe.data.decode import file_pixels
+from meetsafe.data.decode import decoded
 from meetsafe.data.folders import find_images
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.hashes import image_hashes
@@ -168,7 +168,7 @@ def test_a_huge_image_is_refused_from_its_header_alone(tmp_path, side):
     header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
     (path := tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
     with pytest.raises(ValueError, match="limit of 80,000,000 pixels"):
-        file_pixels(path)
+        decoded(path)
 
 
 def test_a_sliver_is_not_scaled_past_the_limit():
@@ -179,7 +179,7 @@ def test_a_sliver_is_not_scaled_past_the_limit():
 def test_an_animation_is_not_judged_by_one_frame(tmp_path):
     picture(IMAGES[0]).save(tmp_path / "a.gif", save_all=True, append_images=[picture(IMAGES[1])])
     with pytest.raises(ValueError, match="several frames"):
-        file_pixels(tmp_path / "a.gif")
+        decoded(tmp_path / "a.gif")
 
 
 def test_folders_yield_images_and_count_clutter(tmp_path):
@@ -202,3 +202,10 @@ def test_an_archive_without_images_names_what_it_has(tmp_path):
     np.savez(tmp_path / "a.npz", x=LAST)
     with pytest.raises(ValueError, match=r"a\.npz.*'images'.*'x'"):
         read(tmp_path / "a.npz")
+
+
+def test_a_picture_opened_from_a_damaged_file_is_bad_input(tmp_path):
+    (path,) = write_folder(tmp_path, IMAGES[:1])
+    path.write_bytes(path.read_bytes()[:100])
+    with Image.open(path) as opened, pytest.raises(ValueError, match="image 0: cannot be read"):
+        read([opened])

@@ -122,3 +122,6 @@ def test_options_are_checked(model, clean):
         fit(model, clean, detector="best")
     with pytest.raises(ValueError, match="no option 'layer'"):
         fit(model, clean, layer="blocks.1")
+    for wrong in ({"components": 0}, {"neighbours": "many"}, {"bits": -1}, {"literal": "no"}):
+        with pytest.raises(ValueError, match=f"{next(iter(wrong))} must be"):
+            fit(model, clean, detector="meetsafe", **wrong)

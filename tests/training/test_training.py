@@ -151,6 +151,8 @@ def test_class_folders_of_ones_own(tmp_path):
     examples = Examples.read(Labelled(single_source(tmp_path, None)), size=8)
     assert (examples.classes.names, examples.labels.tolist()) == (["cat", "owl"], [0, 1, 1])
     assert examples.pixels.shape == (3, 8, 8, 3)
+    write_folder(tmp_path, smooth_images(1), ["2/d.png"])
+    assert Examples.read(Labelled(single_source(tmp_path, None))).labels.tolist() == [0, 1, 2, 2]
     with pytest.raises(ValueError, match="needs labels"):
         Examples.read(Labelled(single_source(tmp_path / "owl", None)))
 

@@ -40,12 +40,6 @@ class Attack(ABC):
     needs_budget: ClassVar[bool] = True
     needs_colour: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        for name in ("steps", "rounds", "candidates"):
-            count = getattr(self, name, None)
-            if count is not None and (not isinstance(count, int) or count < 1):
-                raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
-
     @abstractmethod
     def search(self, task: Task) -> Tensor:
         """A candidate for each image. Gradients are off, but for those that `task` takes."""

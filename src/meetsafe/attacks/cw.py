@@ -44,7 +44,7 @@ class Bracket:
 class CarliniWagner(Attack):
     """Adam on the squared distance plus weighted hinges, in `rounds` that search for the weights.
 
-    The paper's settings are the defaults: 5 rounds of 500 steps, or on a guard 10 of 1,000. Rounds
+    Left at 0, these are the paper's: 5 rounds of 500 steps, or on a guard 10 of 1,000. Rounds
     start at the nearest linearised boundary. An image whose loss stalls takes smaller steps, and
     in the end leaves the round. Success needs a margin of `confidence`.
     """
@@ -52,8 +52,8 @@ class CarliniWagner(Attack):
     norms = ("l2",)
     needs_budget = False
 
-    steps: int | None = None
-    rounds: int | None = None
+    steps: int = 0
+    rounds: int = 0
     confidence: float = 0.0
     kappa: float = 0.05
     weight: float = 0.01

@@ -13,12 +13,12 @@ from meetsafe.attacks.task import Task
 class Pgd(Attack):
     """Runs every step, since images that only just fool the model are easy to catch.
 
-    `step_size` is a share of the budget; by default the steps add up to 2.5 budgets. A little
+    `step_size` is a share of the budget; left at 0, the steps add up to 2.5 budgets. A little
     `momentum` averages out a tuned copy's rounding; with 0, the steps are the paper's.
     """
 
     steps: int = 40
-    step_size: float | None = None
+    step_size: float = 0.0
     random_start: bool = True
     momentum: float = 0.3
 

@@ -27,4 +27,5 @@ ATTACKS: Registry[Attack] = Registry(
         "square": Square,
         "adaptive": Adaptive,
     },
+    may_be_zero=("queries", "targets"),
 )

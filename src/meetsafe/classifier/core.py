@@ -62,6 +62,7 @@ class Classifier:
     """
 
     repeatable = True
+    exact = False
 
     def __init__(
         self, model: Model, geometry: Geometry, *, seed: int = 0, batch_size: int | None = None
@@ -145,7 +146,8 @@ class Classifier:
 
     def quick_logits(self, images: Tensor) -> Tensor:
         """Logits for an extra view, which may differ from the model's own by rounding."""
-        return self(channels_last(images) if self.takes_channels_last else images)
+        quick = not self.exact and self.takes_channels_last
+        return self(channels_last(images) if quick else images)
 
     def predict(self, images: ImageSet) -> Tensor:
         """Each image's class. What an unreadable one gets means nothing."""

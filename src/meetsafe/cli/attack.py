@@ -10,9 +10,9 @@ from meetsafe.cli.options import (
     given,
     model_options,
     norm_choice,
+    output_option,
     seed_option,
     set_option,
-    writable,
 )
 from meetsafe.cli.terminal import ERROR_STATUS, Command, printable, say
 
@@ -22,20 +22,13 @@ NAMES = "fgsm, pgd, apgd, deepfool, ddn, cw, perc-al, shadow, square or adaptive
 @click.command(cls=Command, epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    callback=writable,
-    help="A new or empty folder.",
-)
+@output_option("A new or empty folder.", folder=True, required=True)
 @click.option("--attack", "method", default="pgd", help=NAMES)
 @click.option("--norm", type=norm_choice, help="[default: the attack's usual one]")
 @click.option("--eps", help=f"{EPS_HELP} Least-norm attacks need none.")
 @click.option("--steps", type=int, help="[default: the attack's own]")
 @click.option("--target", help="The class to reach, by index or name.")
-@click.option("--guard", type=Path, help="Attack this guard of MODEL's, and not MODEL alone.")
+@click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(["png", "jpeg"]), default="png")
 @click.option("--exact", is_flag=True, help="Search on the model itself, not on a faster copy.")
 @set_option("attack", "confidence=5")
@@ -46,7 +39,7 @@ def attack(
     images: Path,
     output: Path,
     method: str,
-    guard: Path | None,
+    guarded: str | None,
     form: str,
     settings: dict[str, Any],
     **options: Any,
@@ -55,7 +48,7 @@ def attack(
 
     IMAGES is a folder or an .npz file. Labels come from class folders, labels.csv or the archive;
     without them, the model's predictions stand in. Success is measured on the saved files, and
-    manifest.json gives it for each.
+    manifest.json gives it for each. With a guard file as MODEL, the attacker knows the guard.
 
     \b
     Example:
@@ -63,18 +56,20 @@ def attack(
     """
     from meetsafe.api import campaign
     from meetsafe.evaluation.attack_folder import write_attacked
+    from meetsafe.guard.file import KIND
+    from meetsafe.storage import kind_of
 
     victim: Any = model
-    if guard is not None:
+    if is_guard := kind_of(model) == KIND or guarded is not None:
         loading = {name: options.pop(name) for name in ("weights", "device", "batch_size")}
-        victim = meetsafe.load(guard, model, **loading)
+        victim = meetsafe.load(model, guarded, **loading)
     planned = campaign(victim, images, None, method, **given(options) | settings)
     entries = write_attacked(planned, method, output, form)["images"]
     written = [entry for entry in entries if "error" not in entry]
     for entry in entries:
         if "error" in entry:
             click.echo(printable(f"Error: {entry['source']}: {entry['error']}"), err=True)
-    goal = "fool the model" + (" and pass the guard" if guard else "")
+    goal = "fool the model" + (" and pass the guard" if is_guard else "")
     successes = sum(entry["success"] for entry in written)
     say(f"{method}, {planned.budget}: {successes:,} of {len(written):,} saved images {goal}.")
     say(f"Wrote {printable(output)}")

@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 import meetsafe
-from meetsafe.cli.options import EPS_HELP, guard_options, norm_choice, seed_option, writable
+from meetsafe.cli.options import (
+    EPS_HELP,
+    guard_options,
+    norm_choice,
+    output_option,
+    seed_option,
+    writable,
+)
 from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
 
 
@@ -13,13 +20,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
 @click.option("--norm", type=norm_choice, default="linf")
 @click.option("--eps", required=True, help=EPS_HELP)
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=writable,
-    help="A report to write: .html, or .json.",
-)
+@output_option("A report to write: .html, or .json.")
 @click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 @click.option("--effort", type=click.Choice(["quick", "default", "thorough"]), default="default")
 @click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")

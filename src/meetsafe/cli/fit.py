@@ -4,21 +4,21 @@ from typing import Any
 import click
 
 import meetsafe
-from meetsafe.cli.options import MODEL_HELP, given, model_options, seed_option, set_option, writable
+from meetsafe.cli.options import (
+    MODEL_HELP,
+    given,
+    model_options,
+    output_option,
+    seed_option,
+    set_option,
+)
 from meetsafe.cli.terminal import Command, printable, say
 
 
 @click.command(cls=Command, epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("clean", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=writable,
-    help="The guard file to write.",
-)
+@output_option("The guard file to write.", required=True)
 @click.option("--alarm-rate", default="5%", help="The share of clean images that may be flagged.")
 @click.option(
     "--detector",

@@ -72,6 +72,11 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
+def output_option(text: str, *, folder: bool = False, **settings: Any) -> Decorator:
+    kind = click.Path(file_okay=not folder, dir_okay=folder, path_type=Path)
+    return click.option("-o", "--output", type=kind, callback=writable, help=text, **settings)
+
+
 def set_option(whose: str, example: str) -> Decorator:
     text = f"An option of the {whose}, such as {example}. May be repeated."
     return click.option(

@@ -2,7 +2,13 @@ from pathlib import Path
 
 import click
 
-from meetsafe.cli.options import data_dir_option, device_option, seed_option, space_option, writable
+from meetsafe.cli.options import (
+    data_dir_option,
+    device_option,
+    output_option,
+    seed_option,
+    space_option,
+)
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
 
 
@@ -14,14 +20,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
     default="small",
     help="smoke needs no data; small is for two cores; paper has the exact settings, for GPUs.",
 )
-@click.option(
-    "-o",
-    "--output",
-    default="reproduction",
-    type=click.Path(file_okay=False, path_type=Path),
-    callback=writable,
-    help="The folder for the report and for finished work.",
-)
+@output_option("The folder for the report and finished work.", folder=True, default="reproduction")
 @space_option
 @data_dir_option
 @device_option

@@ -6,24 +6,17 @@ import click
 from meetsafe.cli.options import (
     data_dir_option,
     device_option,
+    output_option,
     seed_option,
     size_option,
     space_option,
-    writable,
 )
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
 
 
 @click.command(cls=SharedCommand)
 @click.argument("data")
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=writable,
-    help="The checkpoint to write, or to resume.",
-)
+@output_option("The checkpoint to write, or to resume.", required=True)
 @click.option(
     "--arch",
     "architecture",

@@ -20,7 +20,7 @@ GREY_MODES = {"1", "L", "LA", "La"}
 TOP_16_BIT = 65535
 
 
-def picture_pixels(picture: Image.Image) -> Tensor:
+def _pixels(picture: Image.Image) -> Tensor:
     """A picture as (C, H, W) with one channel or three: uint8, or float if it is deeper."""
     check_pixel_count(*picture.size)
     # A phone's JPEG (MPO) carries previews and depth maps as extra frames; nothing shows them.
@@ -35,13 +35,15 @@ def picture_pixels(picture: Image.Image) -> Tensor:
     return to_pixels(picture.convert("L" if picture.mode in GREY_MODES else "RGB"))
 
 
-def file_pixels(path: Path) -> Tensor:
-    """Decode a file. Whatever is wrong with it becomes a ValueError that says so."""
+def decoded(image: Path | Image.Image) -> Tensor:
+    """A file or a picture as pixels. Whatever is wrong with it becomes a ValueError."""
     try:
-        with Image.open(path, formats=FORMATS) as picture:
-            return picture_pixels(picture)
+        if isinstance(image, Image.Image):
+            return _pixels(image)
+        with Image.open(image, formats=FORMATS) as picture:
+            return _pixels(picture)
     except UnidentifiedImageError:
-        if path.stat().st_size == 0:
+        if isinstance(image, Path) and image.stat().st_size == 0:
             raise ValueError("the file is empty") from None
         raise ValueError(f"not a readable image; the formats are {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:

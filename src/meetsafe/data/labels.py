@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,9 +89,14 @@ def _text_order(names: Sequence[str]) -> Tensor:
     return torch.tensor([order[name] for name in names])
 
 
-def _index_of_text(text: str, by_name: dict[str, int]) -> int | None:
-    number = WHOLE_NUMBER.fullmatch(text.strip())
-    return int(number[1]) if number else by_name.get(_name_key(text))
+def _indices_of(texts: Iterable[str], classes: Classes) -> dict[str, int | None]:
+    """Numbers are indices, except that among names they are first taken as names."""
+    matches = {text: WHOLE_NUMBER.fullmatch(text.strip()) for text in set(texts)}
+    by_name = {} if all(matches.values()) else classes.index_by_name()
+    return {
+        text: by_name.get(_name_key(text), int(match[1]) if match else None)
+        for text, match in matches.items()
+    }
 
 
 def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels") -> Tensor:
@@ -101,8 +106,7 @@ def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels
         raise ValueError(f"{what}: expected {count}, one an image, but got shape {values.shape}")
     values = values.reshape(count)
     if values.dtype.kind in "US":
-        by_name = classes.index_by_name()
-        found = {text: _index_of_text(text, by_name) for text in set(values.astype(str).tolist())}
+        found = _indices_of(values.astype(str).tolist(), classes)
         if unknown := sorted(text for text, index in found.items() if index is None):
             raise ValueError(
                 f"{what}: {short_list(map(repr, unknown))} is neither a class index nor a name "
@@ -142,7 +146,7 @@ def classes_in(source: Source, given: Any) -> Classes:
             f"training needs labels: class folders, a {LABEL_FILE}, or 'labels' in an .npz"
         )
     texts = np.unique(np.asarray(labels).astype(str)).tolist()
-    numbers = [_index_of_text(text, {}) for text in texts]
+    numbers = list(_indices_of(texts, Classes(0)).values())
     if None not in numbers:
         classes = Classes(1 + max(number or 0 for number in numbers))
     else:
@@ -161,8 +165,7 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
         return Labels(class_indices(written, len(source), classes, f"{sheet}: labels"))
     if (names := _class_folders(source)) is None:
         return None
-    by_name = classes.index_by_name()
-    found = [_index_of_text(name, by_name) for name in names]
+    found = list(map(_indices_of(names, classes).__getitem__, names))
     if all(index is not None and 0 <= index < classes.count for index in found):
         numbered = all(WHOLE_NUMBER.fullmatch(name) for name in names)
         return Labels(torch.tensor(found), _text_order(names) if numbered else None)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from meetsafe.data.arrays import Array, as_batch, as_tensor
-from meetsafe.data.decode import file_pixels, picture_pixels
+from meetsafe.data.decode import decoded
 from meetsafe.data.folders import find_images
 from meetsafe.feedback import first_line
 
@@ -80,7 +80,7 @@ class FileSource(Source):
         return len(self.paths)
 
     def pixels(self, row: int) -> Tensor:
-        return file_pixels(self.paths[row])
+        return decoded(self.paths[row])
 
     def name(self, row: int) -> str:
         return str(self.paths[row])
@@ -98,9 +98,9 @@ class ItemSource(Source):
     def pixels(self, row: int) -> Tensor:
         image = _split_item(self.items[row])[0]
         if isinstance(image, Image.Image):
-            return picture_pixels(image)
+            return decoded(image)
         if isinstance(image, str | os.PathLike):
-            return file_pixels(Path(image))
+            return decoded(Path(image))
         if not isinstance(image, Tensor | np.ndarray):
             raise ValueError(f"expected an image, got {type(image).__name__}")
         batch = as_batch(image[None] if image.ndim == 3 else image, self.channels)

@@ -43,13 +43,12 @@ class Checkpoint:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         header, tensors = read_file(path, KIND, VERSION)
-        groups = {
-            group: {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{group}.")}
-            for group in ("weights", "momenta")
-        }
+        for group in ("weights", "momenta"):
+            own = (name for name in tensors if name.startswith(f"{group}."))
+            header[group] = {name.partition(".")[2]: tensors[name] for name in own}
         header["blueprint"] = Blueprint(**header["blueprint"])
         header["geometry"] = Geometry(**header["geometry"])
-        return cls(**header, **groups, trained_on=tensors["trained_on"])
+        return cls(**header, trained_on=tensors["trained_on"])
 
     def network(self) -> Network:
         # On no device, so that nothing is drawn or allocated but the stored weights.

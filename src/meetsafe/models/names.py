@@ -1,5 +1,6 @@
 """Turning a model's name into the model."""
 
+import copy
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -95,7 +96,12 @@ def resolve_model(
     if isinstance(model, nn.Module | Model):
         if weights is not None or device is not None:
             raise ValueError("weights= and device= go with a model name; set up a module yourself")
-        return model if isinstance(model, Model) else Model(model)
+        given = model if isinstance(model, Model) else Model(model)
+        if any(weight.is_inference() for weight in given.module.parameters()):
+            # Autograd refuses weights that were made in inference mode, but not their copies.
+            with torch.inference_mode(False):
+                return replace(given, module=copy.deepcopy(given.module))
+        return given
     if not isinstance(model, str | os.PathLike):
         raise ValueError(
             f"model must be an nn.Module or one of {FORMS}, not {type(model).__name__}"

@@ -30,7 +30,7 @@ class OneLayer(Signal):
 
     def __init__(self, layer: Layers = ()) -> None:
         super().__init__()
-        self.candidates = [layer] if isinstance(layer, str) else list(layer)
+        self.candidates = [str(layer)] if isinstance(layer, str | int | float) else list(layer)
         self.layer = self.candidates[0] if self.candidates else ""
 
     @property
@@ -50,7 +50,7 @@ class HiddenUnits(OneLayer):
     A unit is one activation, or with `pooled` one channel's mean over all positions.
     """
 
-    settings = ("layer", "pooled")
+    settings: ClassVar[tuple[str, ...]] = ("layer", "pooled")
     fitted: ClassVar[tuple[str, ...]] = ("chosen", "centre", "spread")
     memorises = True
     chosen: Tensor
