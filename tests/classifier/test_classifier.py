@@ -228,5 +228,5 @@ def test_exact_keeps_every_view_in_the_usual_layout(exact):
     net, layouts = colour_net(), []
     guard = fit(net, IMAGES, exact=exact)
     net.register_forward_pre_hook(lambda module, inputs: layouts.append(inputs[0].is_contiguous()))
-    guard(IMAGES[:2])
+    guard(IMAGES[:8])
     assert layouts == [True, exact]

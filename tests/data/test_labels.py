@@ -23,6 +23,7 @@ def labels_in(folder, names, classes=ANIMALS, sheet=None):
         "\ufeffFile;Label\r\na.png;2,0\r\n;\r\nsub\\é.png;0,0\r\n",
         'My labels\n\n"label"\t"file"\t"note"\n"2"\t"a.png"\t"x, y"\n0\t./sub/e\u0301.png\t\n',
         "sep=;\n FILE ; LABEL \n A.PNG ; Sea_Lion \nsub/é.png;tabby cat\nother.png;1\n",
+        "file,label\na.png,2.000000e+00\nsub/é.png,0E+00\n",
         ",file,label\r0,a.png,2.0\r,file,label\r1,sub/é.png,0.0\r",
     ],
 )

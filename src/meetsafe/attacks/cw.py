@@ -19,7 +19,7 @@ INSIDE = 0.999999
 REVIEWS, PROGRESS = 20, 0.99
 # An image whose loss stalls slows down by this factor, and leaves once it is under the slowest.
 SLOWDOWN, SLOWEST = 4, 1 / 100
-OVERSHOOT = 1.01
+OVERSHOOT, SETTLING_STEPS = 1.01, 10
 
 
 def detector_hinge(excess: Tensor, threshold: float, kappa: float) -> Tensor:
@@ -97,13 +97,15 @@ class CarliniWagner(Attack):
             penalty = partial(self._penalty, task, (on_class[rows], on_detector[rows]))
             gradient, response = task.ascent(point, penalty)
             change, wins = point - task.clean, task.won(response)
-            fooled[rows] |= task.fooled(response.logits)
-            won[rows] |= wins
+            # The start may win by itself, which says nothing of the weights.
+            if step > min(SETTLING_STEPS, steps // 2):
+                fooled[rows] |= task.fooled(response.logits)
+                won[rows] |= wins
             best.offer(point, -(distance := lengths(change)), wins, rows)
             gradient.add_(change, alpha=2).mul_(reach * (1 - squashed.square()))
             free.addcmul_(adam.direction(gradient), per_image(speed), value=-stride)
             lowest = torch.fmin(lowest, distance.square() + penalty(response))
-            if step % max(10, steps // REVIEWS) == 0:
+            if step % max(SETTLING_STEPS, steps // REVIEWS) == 0:
                 speed = speed.where(lowest < PROGRESS * reviewed, speed / SLOWDOWN)
                 if not (going := speed > SLOWEST).any():
                     break

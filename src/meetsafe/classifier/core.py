@@ -26,6 +26,8 @@ NOT_FINITE = "the model's output for it is NaN or infinite"
 DRAWS = 8
 PROBE_IMAGES = 3
 MAX_BATCH = 256
+# Channels-last input makes each call convert the weights, which fewer images do not repay.
+CHANNELS_LAST_BATCH = 4
 # Pixel values in a batch: on a CPU, larger ones fall out of cache and run slower.
 CPU_BATCH_VALUES, GPU_BATCH_VALUES = 400_000, 10_000_000
 
@@ -146,7 +148,7 @@ class Classifier:
 
     def quick_logits(self, images: Tensor) -> Tensor:
         """Logits for an extra view, which may differ from the model's own by rounding."""
-        quick = not self.exact and self.takes_channels_last
+        quick = not self.exact and len(images) >= CHANNELS_LAST_BATCH and self.takes_channels_last
         return self(channels_last(images) if quick else images)
 
     def predict(self, images: ImageSet) -> Tensor:

@@ -1,5 +1,6 @@
 """Labels as indices of the model's outputs."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,8 +17,8 @@ from meetsafe.data.label_file import read_label_file
 from meetsafe.data.sources import FileSource, Source
 from meetsafe.feedback import short_list, warn
 
-# Spreadsheets write a whole number as 3, 3.0 or 3,00, but 1,000 and 1.000 could be a thousand.
-WHOLE_NUMBER = re.compile(r"'?([+-]?[0-9]+)([.,]0{1,2})?")
+# 3 also comes as 3.0, 3,00 or 3.0e+00, but 1,000 and 1.000 could be a thousand.
+NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]+([.,][0-9]*)?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 MAX_CLASSES = 100_000
 
 
@@ -89,14 +90,17 @@ def _text_order(names: Sequence[str]) -> Tensor:
     return torch.tensor([order[name] for name in names])
 
 
+def _whole_number(text: str) -> int | None:
+    match = NUMBER.fullmatch(text.strip().removeprefix("'"))
+    value = float(match[0].replace(",", ".")) if match else math.nan
+    return int(value) if value.is_integer() else None
+
+
 def _indices_of(texts: Iterable[str], classes: Classes) -> dict[str, int | None]:
     """Numbers are indices, except that among names they are first taken as names."""
-    matches = {text: WHOLE_NUMBER.fullmatch(text.strip()) for text in set(texts)}
-    by_name = {} if all(matches.values()) else classes.index_by_name()
-    return {
-        text: by_name.get(_name_key(text), int(match[1]) if match else None)
-        for text, match in matches.items()
-    }
+    numbers = {text: _whole_number(text) for text in set(texts)}
+    by_name = classes.index_by_name() if None in numbers.values() else {}
+    return {text: by_name.get(_name_key(text), number) for text, number in numbers.items()}
 
 
 def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels") -> Tensor:
@@ -167,7 +171,7 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
         return None
     found = list(map(_indices_of(names, classes).__getitem__, names))
     if all(index is not None and 0 <= index < classes.count for index in found):
-        numbered = all(WHOLE_NUMBER.fullmatch(name) for name in names)
+        numbered = all(_whole_number(name) is not None for name in names)
         return Labels(torch.tensor(found), _text_order(names) if numbered else None)
     if len(set(names)) == classes.count:
         warn(f"class folders are numbered in text order: {short_list(sorted(set(names)))}")

@@ -21,7 +21,6 @@ from meetsafe.evaluation.runs import Cell, Run
 from meetsafe.guard.core import Guard
 from meetsafe.guard.file import read_guard
 from meetsafe.guard.fitting import fit_guard
-from meetsafe.guard.verdict import Verdict
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.ops.margins import margin
 from meetsafe.ops.utility import unit_utility
@@ -46,20 +45,12 @@ def _attack_settings(attack: Attack, budget: Budget, count: int | None) -> dict[
     }
 
 
-def _judged(verdict: Verdict, labels: Tensor) -> Cell:
-    return {"score": verdict.score, "flagged": verdict.flagged, "wrong": verdict.label != labels}
-
-
 class Cells:
     """The cells of one model."""
 
     def __init__(self, subject: Subject, scale: Scale, run: Run) -> None:
-        self.subject, self.scale, self.run, self.classifier = (
-            subject,
-            scale,
-            run,
-            subject.classifier,
-        )
+        self.subject, self.classifier = subject, subject.classifier
+        self.scale, self.run = scale, run
 
     def model(self) -> Cell:
         """The model's own figures: Table 1's clean columns, layer utilities and Z-scores."""
@@ -93,11 +84,8 @@ class Cells:
         return found
 
     def white_box(self, entrant: Entrant) -> dict[str, Cell]:
-        guard, budget, count = (
-            cache(partial(self._guard, entrant)),
-            self.subject.budget,
-            self.scale.white_box,
-        )
+        guard = cache(partial(self._guard, entrant))
+        budget, count = self.subject.budget, self.scale.white_box
 
         def evade(attack: Attack, seed: int) -> Cell:
             return self._judge(guard(), self._attack(attack, budget, guard(), count, seed))
@@ -120,18 +108,16 @@ class Cells:
         path = self.run.path_for({**self.subject.identity, "guard": entrant.settings()})
         if not path.exists():
             detector, images = entrant.build(self.subject), self.subject.fitting
-            fit_guard(self.classifier, images, None, detector, entrant.detector, ALARM_RATE).save(
-                path
-            )
+            guard = fit_guard(self.classifier, images, None, detector, entrant.detector, ALARM_RATE)
+            guard.save(path)
         return Guard(read_guard(path, self.classifier.model, None, None, None))
 
     def _attack(
         self, attack: Attack, budget: Budget, objective: Objective, count: int | None, seed: int
     ) -> Tensor:
         images, labels = self.subject.evaluated[:count], self.subject.labels
-        return (
-            Campaign(attack, objective, images, labels, None, budget, seed, False).run("cpu").images
-        )
+        campaign = Campaign(attack, objective, images, labels, None, budget, seed, exact=False)
+        return campaign.run("cpu").images
 
     def _judge_attack(self, guard: Callable[[], Guard], name: str, seed: int) -> Cell:
         return self._judge(guard(), self.attacked(name))
@@ -139,7 +125,8 @@ class Cells:
     def _judge(self, guard: Guard, attacked: Tensor | None) -> Cell:
         images = self.subject.evaluated
         verdict = guard.verdict(images) if attacked is None else guard(attacked)
-        return _judged(verdict, self.subject.labels[images.rows][: len(verdict)])
+        wrong = verdict.label != self.subject.labels[images.rows][: len(verdict)]
+        return {"score": verdict.score, "flagged": verdict.flagged, "wrong": wrong}
 
     def _profile(self, seed: int) -> Cell:
         classifier, subject = self.classifier, self.subject
