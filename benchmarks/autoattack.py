@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,19 +16,16 @@ from meetsafe.classifier.identity import fingerprint
 
 
 def oracle(model, images, labels, budget, cache):
-    """Whether each image keeps its label under standard AutoAttack, and the seconds that took."""
+    """Whether each image keeps its label under standard AutoAttack."""
     key = hashlib.sha256(f"{fingerprint(model)} {budget}".encode() + images.numpy().tobytes())
     path = cache / f"autoattack-{key.hexdigest()[:16]}.safetensors"
     if not path.exists():
         frozen = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
-        start = time.perf_counter()
         attack = AutoAttack(frozen, norm=budget.norm.capitalize(), eps=budget.eps, seed=0)
         found = attack.run_standard_evaluation(images, labels, batch_size=100)[0]
-        seconds = torch.tensor(time.perf_counter() - start)
         cache.mkdir(parents=True, exist_ok=True)
-        save_file({"robust": model(found).argmax(1) == labels, "seconds": seconds}, path)
-    stored = load_file(path)
-    return stored["robust"], float(stored["seconds"])
+        save_file({"robust": model(found).argmax(1) == labels}, path)
+    return load_file(path)["robust"]
 
 
 if __name__ == "__main__":
@@ -41,15 +37,14 @@ if __name__ == "__main__":
     arguments = command.parse_args()
     chosen, budget = setting(arguments), Budget.parse(arguments.norm, arguments.eps)
     images, labels = chosen.images[: arguments.count], chosen.labels[: arguments.count]
-    theirs, seconds = oracle(chosen.bare, images, labels, budget, arguments.cache)
-    print_header(f"{budget}, {len(images)} images", "Robust accuracy", "Missed", "Seconds")
-    print_row("AutoAttack", f"{theirs.double().mean():.1%}", "", f"{seconds:.0f}")
+    theirs = oracle(chosen.bare, images, labels, budget, arguments.cache)
+    print_header(f"{budget}, {len(images)} images", "Robust accuracy", "Missed")
+    print_row("AutoAttack", f"{theirs.double().mean():.1%}", "")
     guard = meetsafe.fit(chosen.classifier.model, chosen.fitting[:1000], verbose=False)
     guard.calibration = replace(guard.calibration, scores=guard.calibration.scores + 1e6)
     for title, quantise in [("adaptive, 8-bit", True), ("adaptive, float", False)]:
-        start = time.perf_counter()
         ours = ~meetsafe.attack(
             guard, images, labels, "adaptive", norm=budget.norm, eps=budget.eps, quantise=quantise
         ).success
-        missed, seconds = int((ours & ~theirs).sum()), time.perf_counter() - start
-        print_row(title, f"{ours.double().mean():.1%}", missed, f"{seconds:.0f}")
+        missed = int((ours & ~theirs).sum())
+        print_row(title, f"{ours.double().mean():.1%}", missed)

@@ -23,6 +23,7 @@ if __name__ == "__main__":
     command.add_argument("model")
     command.add_argument("images", type=Path, help="an .npz of at least half the largest count")
     command.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
+    command.add_argument("--detectors", nargs="+", default=["default", "meetsafe"])
     arguments = command.parse_args()
     print("| Detector | Images | Whole command | Peak memory |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
@@ -30,7 +31,7 @@ if __name__ == "__main__":
             # In another process: a child's peak memory starts from its parent's.
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(write_images, arguments.images, count, Path(folder, "x.npz")).result()
-            for name in ("default", "meetsafe"):
+            for name in arguments.detectors:
                 fit = ["fit", arguments.model, f"{folder}/x.npz", "-o", f"{folder}/guard"]
                 start = time.perf_counter()
                 process = subprocess.Popen(
