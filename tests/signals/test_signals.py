@@ -120,3 +120,13 @@ def test_the_view_is_mirrored_only_if_predictions_survive_that(model, clean):
     for net, expected in [(model, "shift"), (Symmetric(model), "mirror-shift")]:
         measured(signal := SecondView(), net, clean, clean[:1])
         assert signal.view == expected
+
+
+def test_faint_marks_do_not_reach_the_second_view_of_line_art(model, clean):
+    art, signal = clean.round(), SecondView()
+    marked = (art - 0.1 * torch.rand_like(art)).abs()
+    found = measured(signal, model, art, torch.cat([art[:50], marked[:50]]))[:, 0].view(2, 50)
+    same_class = model(art[:50]).argmax(1) == model(marked[:50]).argmax(1)
+    assert torch.allclose(*found[:, same_class], atol=1e-4)
+    measured(signal, model, clean, clean[:1])
+    assert not signal.contrast

@@ -90,7 +90,7 @@ def test_the_radius_is_normalised_for_colour_only():
     "changes",
     [
         {"regime": "al"},
-        {"regime": "rce", "epochs": 8, "learning_rate": 0.05},
+        {"regime": "rce", "optimiser": "adamw", "learning_rate": 0.005},
         # Eight channels: the width at which a strided 1x1 shortcut corrupted memory.
         {"architecture": "resnet18", "learning_rate": 0.1},
     ],
@@ -102,11 +102,13 @@ def test_each_regime_learns_whatever_mode_the_caller_is_in(examples, fashion, ch
     assert (predicted == fashion[1][-500:]).double().mean() > 0.45
 
 
-def test_a_killed_run_resumes_to_the_same_weights(examples, checkpoint, tmp_path, monkeypatch):
-    save, steps = Checkpoint.save, []
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_a_killed_run_resumes_to_the_same_weights(examples, optimiser, tmp_path, monkeypatch):
+    recipe = replace(RECIPE, optimiser=optimiser)
+    loop.train_network(examples, recipe, checkpoint := tmp_path / "whole", CPU)
+    save = Checkpoint.save
 
     def killed(state, path):
-        steps.append(state.step)
         if state.step == 50:
             save(state, path)
             raise KeyboardInterrupt
@@ -114,10 +116,10 @@ def test_a_killed_run_resumes_to_the_same_weights(examples, checkpoint, tmp_path
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
         patch.setattr(Checkpoint, "save", killed)
-        loop.train_network(examples, RECIPE, tmp_path / "net", CPU)
+        loop.train_network(examples, recipe, tmp_path / "net", CPU)
     with pytest.warns(MeetSafeWarning, match="stopped at step 50 of 114"):
         resolve_model(tmp_path / "net")
-    loop.train_network(examples, RECIPE, tmp_path / "net", CPU)
+    loop.train_network(examples, recipe, tmp_path / "net", CPU)
     resumed, whole = Checkpoint.load(tmp_path / "net"), Checkpoint.load(checkpoint)
     torch.testing.assert_close(resumed.weights, whole.weights, atol=0, rtol=0)
 

@@ -52,7 +52,13 @@ def _bar(description: str, total: int | None) -> Iterator[Advance]:
     transient = console.is_terminal
     with Progress(*columns, console=console, transient=transient, redirect_stdout=False) as bars:
         task = bars.add_task(description, total=total)
-        yield lambda amount: bars.advance(task, amount)
+
+        def advance(amount: int) -> None:
+            # A rank counts the others' work as equal to its own, which can overshoot.
+            done = bars.tasks[0].completed + amount
+            bars.update(task, completed=min(done, total or done))
+
+        yield advance
 
 
 class Commands(click.Group):

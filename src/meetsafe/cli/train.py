@@ -32,6 +32,13 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 )
 @click.option("--epochs", default=150)
 @click.option("--batch-size", default=256, help="Over all processes.")
+@click.option(
+    "--optimiser",
+    type=click.Choice(["sgd", "adamw"]),
+    default="sgd",
+    help="adamw does far better on short schedules, above all with rce.",
+)
+@click.option("--weight-decay", default=1e-4)
 @click.option("--lr", "learning_rate", default=0.01, help="Annealed to 0 along a cosine.")
 @click.option("--warmup", default=0.0, help="The share of steps over which the rate rises.")
 @click.option("--flip/--no-flip", default=True, help="Mirror at random; not for digits or text.")
@@ -61,7 +68,7 @@ def train(
 
     \b
     Example:
-      meetsafe train cifar10 -o net.safetensors --arch resnet18 --width 0.25 --epochs 10 --lr 0.1
+      meetsafe train cifar10 -o net.safetensors --arch resnet18 --epochs 10 --optimiser adamw
     """
     from meetsafe.data.published import named_or_own
     from meetsafe.evaluation.metrics import accuracy_on, describe

@@ -18,7 +18,7 @@ KIND, VERSION = "checkpoint", 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`job` says what is being trained, on what. `momenta` are kept only until it is finished."""
+    """`job` says what is being trained, on what. `optimiser` is kept until it is finished."""
 
     blueprint: Blueprint
     geometry: Geometry
@@ -27,7 +27,7 @@ class Checkpoint:
     step: int
     steps: int
     weights: dict[str, Tensor]
-    momenta: dict[str, Tensor]
+    optimiser: dict[str, Tensor]
     trained_on: Tensor
 
     def save(self, path: PathLike) -> None:
@@ -36,14 +36,14 @@ class Checkpoint:
             "geometry": asdict(self.geometry),
             **{name: getattr(self, name) for name in ("class_names", "job", "step", "steps")},
         }
-        groups = {"weights": self.weights, "momenta": self.momenta}
+        groups = {"weights": self.weights, "optimiser": self.optimiser}
         tensors = {f"{g}.{k}": v for g, group in groups.items() for k, v in group.items()}
         write_file(path, KIND, VERSION, header, tensors | {"trained_on": self.trained_on})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         header, tensors = read_file(path, KIND, VERSION)
-        for group in ("weights", "momenta"):
+        for group in ("weights", "optimiser"):
             own = (name for name in tensors if name.startswith(f"{group}."))
             header[group] = {name.partition(".")[2]: tensors[name] for name in own}
         header["blueprint"] = Blueprint(**header["blueprint"])

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
+CONTRAST = 1.3
+
 
 def shift(images: Tensor) -> Tensor:
     """One pixel down and right, repeating the edge."""
@@ -13,6 +15,11 @@ def shift(images: Tensor) -> Tensor:
 
 def mirror_and_shift(images: Tensor) -> Tensor:
     return shift(images.flip(3))
+
+
+def raise_contrast(images: Tensor) -> Tensor:
+    """Nearly black becomes black and nearly white white, which wipes faint marks off line art."""
+    return (CONTRAST * (images - 0.5) + 0.5).clamp(0, 1)
 
 
 # From the most disruptive to the least.

@@ -60,7 +60,14 @@ class Scale:
 
 
 _SHORT = Recipe(
-    "resnet18", 0.25, epochs=3, batch_size=128, learning_rate=0.1, warmup=0.2, weight_decay=5e-4
+    "resnet18",
+    0.25,
+    epochs=2,
+    batch_size=128,
+    optimiser="adamw",
+    learning_rate=0.006,
+    warmup=0.2,
+    weight_decay=0.05,
 )
 
 PAPER = Scale(
@@ -75,15 +82,17 @@ SMALL = Scale(
     "small",
     {
         ("cifar10", "resnet50"): _SHORT,
-        ("cifar10", "vgg13"): replace(_SHORT, architecture="vgg13", epochs=6, learning_rate=0.05),
-        ("mnist", "resnet50"): replace(_SHORT, width=0.125, epochs=1, flip=False),
+        ("cifar10", "vgg13"): replace(_SHORT, architecture="vgg13", epochs=4, learning_rate=0.003),
+        ("mnist", "resnet50"): replace(
+            _SHORT, width=0.125, epochs=1, learning_rate=0.01, flip=False
+        ),
     },
     (
         "Only MNIST and CIFAR-10 are run.",
         "A ResNet-18 stands in for ResNet-50, at 1/4 width for CIFAR-10 and 1/8 for MNIST. VGG-13 "
         "has 1/4 width.",
-        "Training takes 3 epochs (VGG-13 6, MNIST 1) in place of 150, with batches of 128, a "
-        "higher rate after a warm-up, weight decay 5e-4, and no mirroring of digits.",
+        "Training takes 2 epochs (VGG-13 4, MNIST 1) in place of 150, with AdamW in place of SGD, "
+        "batches of 128, a warm-up, and no mirroring of digits.",
         "Detectors get 2,000 images and are tested on 1,000 clean ones, 128 for each grey-box "
         "attack and 32 for each white-box one.",
         "C&W takes 3 rounds of 60 steps and white-box C&W 3 of 50, each from a weight of 0.1. "

@@ -14,6 +14,7 @@ from meetsafe.storage import Part
 
 # Pixel values kept in memory as clean and attacked pairs: 1,024 CIFAR images, or 128 photos.
 MAX_PAIRS, MAX_PAIR_VALUES = 1024, 20_000_000
+LINE_ART_SAMPLE, LINE_ART_SHARE = 64, 0.8
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Lesson:
         count = min(MAX_PAIRS, max(2, MAX_PAIR_VALUES // self.classifier.probe()[0].numel()))
         batches = self.images[:count].tracked("Attacking with FGSM")
         return [(clean, self.attack(clean).cpu()) for clean in batches]
+
+    @cached_property
+    def is_line_art(self) -> bool:
+        """Whether the images are grey and nearly all black or white, as MNIST's are."""
+        if self.classifier.geometry.channels > 1:
+            return False
+        extreme = [(batch - 0.5).abs().flatten() > 0.4 for batch in self.images[:LINE_ART_SAMPLE]]
+        return float(torch.cat(extreme).float().mean()) > LINE_ART_SHARE
 
     def traces(self, layers: Collection[str]) -> Iterator[tuple[Tensor, Trace]]:
         """Each batch of clean images, on the model's device, with its trace."""

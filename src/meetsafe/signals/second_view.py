@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meetsafe.classifier import Classifier, Trace
 from meetsafe.ops.margins import margin
-from meetsafe.ops.views import VIEWS
+from meetsafe.ops.views import VIEWS, raise_contrast
 from meetsafe.signals.base import Lesson, Signal
 
 SAMPLE = 512
@@ -17,20 +17,21 @@ class SecondView(Signal):
     """Minus the predicted class's margin in a second view, and how far that margin dropped.
 
     Unless `view` is given, it is the most disruptive one that clean predictions survive: mirroring
-    suits photos and ruins digits.
+    suits photos and ruins digits. Line art also has its contrast raised.
     """
 
     kind = "second-view"
     names = ("view-margin", "view-drop")
-    settings = ("view",)
+    settings = ("view", "contrast")
 
-    def __init__(self, view: str = "") -> None:
+    def __init__(self, view: str = "", contrast: bool = False) -> None:
         super().__init__()
         if view and view not in VIEWS:
             raise ValueError(f"view must be one of {', '.join(VIEWS)}, not {view!r}")
-        self.view = view
+        self.view, self.contrast = view, contrast
 
     def fit(self, lesson: Lesson) -> None:
+        self.contrast = lesson.is_line_art
         if self.view:
             return
         images, predict = lesson.images[:SAMPLE], lesson.classifier.quick_logits
@@ -42,5 +43,6 @@ class SecondView(Signal):
         self.view = next(v for v in VIEWS if kept[v] >= max(kept.values()) - TOLERATED_LOSS)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        second = margin(classifier.quick_logits(VIEWS[self.view](images)), trace.label)
+        view = VIEWS[self.view](raise_contrast(images) if self.contrast else images)
+        second = margin(classifier.quick_logits(view), trace.label)
         return torch.stack([-second, margin(trace.logits, trace.label) - second], 1)

@@ -7,10 +7,6 @@ from meetsafe.classifier import Classifier, Trace
 from meetsafe.ops.squeezers import median_2x2, reduce_bits
 from meetsafe.signals.base import Lesson, Signal
 
-SAMPLE = 256
-# Grey images with this share of nearly black or white pixels are line art, as MNIST is.
-LINE_ART_SHARE = 0.8
-
 
 class Squeezing(Signal):
     """The larger l1 change in the softmax under fewer bits or a 2x2 median: the paper's H1.
@@ -27,12 +23,7 @@ class Squeezing(Signal):
         self.bits = bits
 
     def fit(self, lesson: Lesson) -> None:
-        if not self.bits:
-            extreme = [
-                ((b - 0.5).abs() > 0.4).float().mean((1, 2, 3)) for b in lesson.images[:SAMPLE]
-            ]
-            is_grey = lesson.classifier.geometry.channels == 1
-            self.bits = 1 if is_grey and torch.cat(extreme).mean() > LINE_ART_SHARE else 5
+        self.bits = self.bits or (1 if lesson.is_line_art else 5)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         original = trace.logits.softmax(1)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,23 @@ def _batches(
             yield augmented(pixels[rows].to(device), own_moves), own_labels
 
 
+def _optimiser(
+    weights: dict[str, nn.Parameter], recipe: Recipe, stored: dict[str, Tensor]
+) -> torch.optim.Optimizer:
+    kind = (
+        partial(torch.optim.SGD, momentum=MOMENTUM)
+        if recipe.optimiser == "sgd"
+        else torch.optim.AdamW
+    )
+    optimiser = kind(weights.values(), weight_decay=recipe.weight_decay, fused=True)
+    for key, value in stored.items():
+        name, _, part = key.rpartition(".")
+        # The fused step needs state in its weight's own memory layout.
+        like = torch.empty_like(weights[name] if value.ndim else value, device=weights[name].device)
+        optimiser.state[weights[name]][part] = like.copy_(value)
+    return optimiser
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def train_network(
@@ -96,13 +114,7 @@ def train_network(
         return
     network = start.network().to(device).to(memory_format=torch.channels_last)
     weights = dict(network.named_parameters())
-    optimiser = torch.optim.SGD(
-        weights.values(), momentum=MOMENTUM, weight_decay=recipe.weight_decay, fused=True
-    )
-    for name, momentum in start.momenta.items():
-        optimiser.state[weights[name]]["momentum_buffer"] = torch.empty_like(weights[name]).copy_(
-            momentum
-        )
+    optimiser = _optimiser(weights, recipe, start.optimiser)
     trained: nn.Module = DistributedDataParallel(network) if team.size > 1 else network
     radius = radius_in_pixels(recipe.radius, recipe.space, examples.std)
     eps = radius / math.sqrt(math.prod(examples.geometry.shape))
@@ -111,9 +123,9 @@ def train_network(
     def save(step: int) -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise ValueError(f"training diverged by step {step:,}; lower the learning rate")
-        momenta = {name: optimiser.state[w]["momentum_buffer"] for name, w in weights.items()}
+        parts = {f"{n}.{k}": v for n, w in weights.items() for k, v in optimiser.state[w].items()}
         state = replace(start, step=step, weights=network.state_dict())
-        replace(state, momenta=momenta if step < start.steps else {}).save(path)
+        replace(state, optimiser=parts if step < start.steps else {}).save(path)
 
     saved_at = time.monotonic()
     with (

@@ -8,6 +8,7 @@ from torch import Tensor
 from meetsafe.models.architectures import BODIES
 
 REGIMES = ("plain", "al", "rce")
+OPTIMISERS = ("sgd", "adamw")
 SPACES = ("auto", "pixel", "normalised")
 
 
@@ -30,6 +31,7 @@ class Recipe:
     regime: str = "plain"
     epochs: int = 150
     batch_size: int = 256
+    optimiser: str = "sgd"
     learning_rate: float = 0.01
     warmup: float = 0.0
     weight_decay: float = 1e-4
@@ -40,7 +42,13 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, choices in [("architecture", BODIES), ("regime", REGIMES), ("space", SPACES)]:
+        named = {
+            "architecture": BODIES,
+            "regime": REGIMES,
+            "space": SPACES,
+            "optimiser": OPTIMISERS,
+        }
+        for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}")
         for name in ("width", "epochs", "batch_size", "learning_rate", "radius"):
