@@ -66,7 +66,8 @@ if __name__ == "__main__":
     arguments = command.parse_args()
     training, test = (published("cifar10", s, arguments.data_dir) for s in ("train", "test"))
     examples = Examples.read(training)
-    recipe = Recipe(arguments.arch, arguments.width, "plain", arguments.epochs, 128, 0.05, 0.2)
+    schedule = {"epochs": arguments.epochs, "batch_size": 128, "learning_rate": 0.05, "warmup": 0.2}
+    recipe = Recipe(arguments.arch, arguments.width, **schedule)
 
     def ours():
         train_network(examples, recipe, path := Path(folder, "net"), torch.device("cpu"))

@@ -9,7 +9,7 @@ from meetsafe.cli.terminal import Command, printable, say
 @click.command(cls=Command)
 @output_option("The folder for what the demo writes.", folder=True, default="meetsafe-demo")
 def demo(output: Path) -> None:
-    """Fit, attack and scan on Fashion-MNIST, offline, in under a minute."""
+    """Fit, attack, scan and audit on Fashion-MNIST, offline."""
     from meetsafe.demo.run import run
 
     for line in run(output):

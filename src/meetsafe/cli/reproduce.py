@@ -28,7 +28,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 def reproduce(
     paper: str, scale: str, output: Path, space: str, data_dir: Path, device: str | None, seed: int
 ) -> None:
-    """Rerun a paper's tables and figures, and set them beside the published ones.
+    """Rerun a paper, and set our figures beside its own.
 
     Finished cells are kept, so the same command resumes, and a detector or attack added with
     --plugin costs only its own cells.

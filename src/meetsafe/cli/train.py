@@ -61,7 +61,7 @@ def train(
     device: str | None,
     **settings: Any,
 ) -> None:
-    """Train a classifier whose checkpoint is a MODEL for every other command.
+    """Train a classifier, for use as any command's MODEL.
 
     DATA is mnist, fashion-mnist, cifar10, stl10 or tiny-imagenet, or your own labelled folder or
     .npz file. The defaults are the MeetSafe paper's. After a kill, the same command resumes.

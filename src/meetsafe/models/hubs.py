@@ -51,7 +51,7 @@ def from_timm(name: str, weights: Path | None) -> Model:
     if not names and not weights and (subset := infer_imagenet_subset(module)):
         info = ImageNetInfo(subset)
         names = [
-            f"{info.index_to_description(index, detailed=True)}, {wordnet_id}"
+            f"{info.index_to_description(index)}, {wordnet_id}"
             for index, wordnet_id in enumerate(info.label_names())
         ]
     geometry = Geometry(channels, height, width, resize, _resample(config["interpolation"]))
