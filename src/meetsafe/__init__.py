@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from meetsafe.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
+    from meetsafe import bayes
     from meetsafe.api import AttackResult, Guard, Report, Verdict, attack, audit, fit, load
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "Verdict",
     "attack",
     "audit",
+    "bayes",
     "fit",
     "load",
 ]
@@ -24,6 +26,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `meetsafe --help` should not wait for it.
+    if name == "bayes":
+        return import_module("meetsafe.bayes")
     if name in __all__:
         return getattr(import_module("meetsafe.api"), name)
     raise AttributeError(f"module 'meetsafe' has no attribute {name!r}")

@@ -1,10 +1,11 @@
 """The user's module as a function from pixels in [0, 1] to logits and features."""
 
+import math
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meetsafe.bayes.noise import shared_noise
+from meetsafe.bayes.sampling import repeated
 from meetsafe.classifier.layers import INPUT, LOGITS, Layer, blocks, survey, unknown_layer, watching
 from meetsafe.classifier.outputs import OutputForm, Squashes, find_scores, output_form, to_logits
 from meetsafe.data.geometry import Geometry
@@ -23,7 +26,6 @@ from meetsafe.models.model import Model
 
 NOT_FINITE = "the model's output for it is NaN or infinite"
 
-DRAWS = 8
 PROBE_IMAGES = 3
 MAX_BATCH = 256
 # Channels-last input makes each call convert the weights, which fewer images do not repay.
@@ -60,9 +62,10 @@ class Classifier:
     """Runs a model in eval mode, on its own device and in its own precision.
 
     The module is borrowed for each call and handed back as it came. A model that is random in eval
-    mode is averaged over `DRAWS` seeded passes of each image alone, so that no batch affects it.
+    mode has its softmax averaged over `draws` passes, the same ones for an image in any batch.
     """
 
+    draws = 8
     repeatable = True
     exact = False
 
@@ -70,7 +73,7 @@ class Classifier:
         self, model: Model, geometry: Geometry, *, seed: int = 0, batch_size: int | None = None
     ) -> None:
         self.model, self.module, self.geometry, self.seed = model, model.module, geometry, seed
-        self._batch_size = batch_size
+        self._batch_size, self.original = batch_size, self
         self.form: OutputForm = "logits"
         with torch.no_grad(), self._borrowed(), self.seeded():
             probe = self._one_call(self.probe())
@@ -80,9 +83,11 @@ class Classifier:
             self.form = output_form(scores, squashes, scripted=scripted)
             logits = self._logits(probe)
             self.is_random = not agree(logits, self._logits(probe), 1e-5)
-            neighbours_swapped = torch.cat([probe[:1], 1 - probe[1:]])
-            swapped = self._logits(neighbours_swapped)
-            self.mixes_images = not self.is_random and not agree(logits[:1], swapped[:1], 1e-3)
+            with self._fixed_draws():
+                logits = self._logits(probe)
+            with self._fixed_draws():
+                moved = self._logits(torch.cat([1 - probe[1:], probe[:1]]))
+            self.mixes_images = not agree(logits[:1], moved[-1:], 1e-5 if self.is_random else 1e-3)
         self.outputs = scores.shape[1]
         names = model.class_names if len(model.class_names or ()) == logits.shape[1] else None
         self.classes = Classes(logits.shape[1], names)
@@ -123,9 +128,22 @@ class Classifier:
         vars(other).update(vars(self), model=model, module=model.module)
         return other
 
+    def redrawn(self) -> "Classifier":
+        """The same model, with new draws on every call if it is random."""
+        if not self.is_random:
+            return self
+        other = self.variant(type(self), self.model)
+        other.repeatable = False
+        return other
+
     def blocks(self) -> list[str]:
         """The layers worth tapping when the user names none."""
         return blocks(self.layers, self.outputs)
+
+    def last_map(self) -> str:
+        """The last layer with positions, as a convolutional trunk's output has; else the head's input."""
+        maps = [name for name, layer in self.layers.items() if math.prod(layer.shape) > layer.width]
+        return maps[-1] if maps else self.head_input()
 
     def head_input(self) -> str:
         """The layer that feeds a last linear layer; the logits, if the model has none."""
@@ -148,8 +166,10 @@ class Classifier:
 
     def quick_logits(self, images: Tensor) -> Tensor:
         """Logits for an extra view, which may differ from the model's own by rounding."""
-        quick = not self.exact and len(images) >= CHANNELS_LAST_BATCH and self.takes_channels_last
-        return self(channels_last(images) if quick else images)
+        return self(channels_last(images) if self._is_quick(images) else images)
+
+    def _is_quick(self, images: Tensor) -> bool:
+        return not self.exact and len(images) >= CHANNELS_LAST_BATCH and self.takes_channels_last
 
     def predict(self, images: ImageSet) -> Tensor:
         """Each image's class. What an unreadable one gets means nothing."""
@@ -162,16 +182,33 @@ class Classifier:
 
     def trace(self, images: Tensor, layers: Collection[str] = ()) -> Trace:
         taps = {name: self._layer(name) for name in layers if name != LOGITS}
-        images = images.to(self.device)
-        with self._borrowed():
-            alone = self.mixes_images or (self.is_random and self.repeatable)
-            size = 1 if alone else self.model.batch_limits[1]
-            parts = [self._averaged(part, taps) for part in images.split(size)]
-        outputs = (
-            parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
-        )
+        outputs = self._in_parts(images, partial(self._averaged, taps=taps))
         logits = outputs[LOGITS][..., 0]
         return Trace(logits, logits.argmax(1), {name: outputs[name] for name in layers})
+
+    def drawn(
+        self, images: Tensor, layers: Collection[str], generator: torch.Generator
+    ) -> dict[str, Tensor]:
+        """These layers in a single pass, in which every image meets the generator's same draws."""
+        taps = {name: self._layer(name) for name in layers if name != LOGITS}
+
+        def run(part: Tensor) -> dict[str, Tensor]:
+            quick = self._is_quick(part)
+            with self.seeded(), shared_noise(generator.clone_state()):
+                return self._pass(channels_last(part) if quick else part, taps)
+
+        return self._in_parts(images, run)
+
+    def _in_parts(
+        self, images: Tensor, run: Callable[[Tensor], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        alone = self.mixes_images and (self.repeatable or not self.is_random)
+        size = 1 if alone else self.model.batch_limits[1]
+        with self._borrowed():
+            parts = [run(part) for part in images.to(self.device).split(size)]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _layer(self, name: str) -> Layer:
         if name not in self.layers:
@@ -181,9 +218,24 @@ class Classifier:
     def _averaged(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
         if not self.is_random:
             return self._pass(images, taps)
-        with self.seeded() if self.repeatable else nullcontext():
-            draws = [self._pass(images, taps) for _ in range(DRAWS)]
-        return {name: torch.stack([draw[name] for draw in draws]).mean(0) for name in draws[0]}
+        passes = []
+
+        def run() -> Tensor:
+            passes.append(self._pass(images, taps))
+            return passes[-1][LOGITS][..., 0]
+
+        with self._fixed_draws() if self.repeatable else nullcontext():
+            logits = repeated(self.module, run, self.draws)
+        # Logits whose softmax is the mean softmax, at the passes' own level.
+        level = logits.logsumexp(2, keepdim=True)
+        mean = (logits - level).logsumexp(0) - math.log(self.draws) + level.mean(0)
+        features = {name: torch.stack([each[name] for each in passes]).mean(0) for name in taps}
+        return features | {LOGITS: mean[..., None]}
+
+    @contextmanager
+    def _fixed_draws(self) -> Iterator[None]:
+        with self.seeded(), shared_noise(torch.default_generator):
+            yield
 
     def _pass(self, images: Tensor, taps: dict[str, Layer]) -> dict[str, Tensor]:
         outputs = {}

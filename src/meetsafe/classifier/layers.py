@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meetsafe.bayes.layers import Bayesian
 from meetsafe.feedback import short_list
 
 LOGITS, INPUT = "logits", ":input"
@@ -28,6 +29,10 @@ class Layer:
     shape: tuple[int, ...]
     channels_last: bool
     is_input: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1 if self.channels_last else 0]
 
     def arranged(self, output: Tensor) -> Tensor:
         """A copy of the output as (N, channels, positions), safe from later in-place steps."""
@@ -62,14 +67,13 @@ def watching(
 
 def _width(module: nn.Module) -> tuple[int, bool] | None:
     """How many channels a weighted module gives, and whether it puts them last."""
+    is_leaf = isinstance(module, Bayesian) or not any(module.children())
     for attribute, last in [
         ("out_channels", False),
         ("num_features", False),
         ("out_features", True),
     ]:
-        if isinstance(width := getattr(module, attribute, None), int) and not any(
-            module.children()
-        ):
+        if isinstance(width := getattr(module, attribute, None), int) and is_leaf:
             return width, last
     return (module.normalized_shape[-1], True) if isinstance(module, nn.LayerNorm) else None
 

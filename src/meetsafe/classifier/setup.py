@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 
+from meetsafe.bayes import is_bayesian
 from meetsafe.classifier.core import Classifier
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import common_shape, height_and_width
@@ -87,7 +88,7 @@ def wrap(
             continue
         if classifier.form != "logits":
             warn("the model returns probabilities; logits are recovered from them")
-        if classifier.is_random:
-            warn("the model is random in eval mode; its logits are averaged over seeded passes")
+        if classifier.is_random and not is_bayesian(loaded.module):
+            warn("the model is random in eval mode; its softmax is averaged over seeded passes")
         return classifier, source
     raise failures[0]

@@ -22,6 +22,7 @@ FULL_TOLERANCE, LOW_TOLERANCE = 1e-3, 0.1
 class Tuned(Classifier):
     """Runs on channels-last batches. A random model gets fresh draws, a whole batch at a time."""
 
+    draws = 5
     repeatable = False
 
     def normalised(self, images: Tensor) -> Tensor:

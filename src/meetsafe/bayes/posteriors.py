@@ -1,0 +1,118 @@
+"""Distributions over a layer's weights. The layer itself keeps their means."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from meetsafe.bayes.flows import Flow
+from meetsafe.bayes.noise import normal
+from meetsafe.bayes.priors import PRIORS, gaussian
+
+SCALE_HIDDEN, AUXILIARY_HIDDEN = 50, 100
+FIRST_SCALE_VARIANCE = 0.1
+SMALLEST_DEVIATION = 1e-6
+
+
+def _inverse_softplus(deviation: Tensor) -> nn.Parameter:
+    return nn.Parameter(deviation.clamp(min=SMALLEST_DEVIATION).expm1().log())
+
+
+def _log_normal(points: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    standard = (points - mean) / deviation
+    return (-standard.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2).sum(-1)
+
+
+class MeanField(nn.Module):
+    """Independent Gaussian weights, each with the deviation softplus(rho), up to `cap`.
+
+    With a `spread`, deviations start at that share of their unit's root-mean-square weight.
+    Without, they start where the paper's do.
+    """
+
+    cap, first_deviation = 0.2, math.exp(-9)
+
+    def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
+        super().__init__()
+        self.prior, others = prior, tuple(range(1, weight.ndim))
+        typical = weight.detach().float().square().mean(others, keepdim=True).sqrt()
+        first = torch.full_like(typical, self.first_deviation)
+        first = first if spread is None else (spread * typical).clamp(max=self.cap)
+        self.weight_rho = _inverse_softplus(first.expand(weight.shape).contiguous())
+        self.bias_rho = _inverse_softplus(first.flatten()) if has_bias else None
+
+    def deviations(self) -> tuple[Tensor, Tensor | None]:
+        """Of the weights, and of the biases."""
+        bias = None if self.bias_rho is None else F.softplus(self.bias_rho).clamp(max=self.cap)
+        return F.softplus(self.weight_rho).clamp(max=self.cap), bias
+
+    def means(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The centre of one draw."""
+        return weight, bias
+
+    def draw(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        (weight, bias), (deviation, bias_deviation) = self.means(weight, bias), self.deviations()
+        if bias is not None and bias_deviation is not None:
+            bias = torch.addcmul(bias, bias_deviation, normal(bias.shape, bias))
+        return torch.addcmul(weight, deviation, normal(weight.shape, weight)), bias
+
+    def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Summed over the layer. Biases always have the Gaussian prior."""
+        deviation, bias_deviation = self.deviations()
+        total = PRIORS[self.prior](weight.float(), deviation.float()).sum()
+        if bias is not None and bias_deviation is not None:
+            total = total + gaussian(bias.float(), bias_deviation.float()).sum()
+        return total
+
+
+class MultiplicativeFlow(MeanField):
+    """Gaussian weights whose means are scaled by z, which a normalising flow draws.
+
+    A dense layer has one z for each input, and a convolution one for each filter.
+    """
+
+    cap, first_deviation = 1.0, math.exp(-4.5)
+
+    def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
+        super().__init__(weight, has_bias, prior, spread)
+        self.axis = 1 if weight.ndim == 2 else 0
+        length = weight.shape[self.axis]
+        first = FIRST_SCALE_VARIANCE**0.5 if spread is None else spread
+        self.scale_mean = nn.Parameter(torch.ones(length))
+        self.scale_rho = _inverse_softplus(torch.full((length,), first))
+        self.flow, self.auxiliary_flow = Flow(length, SCALE_HIDDEN), Flow(length, AUXILIARY_HIDDEN)
+        self.summary, self.to_centre, self.to_width = (
+            nn.Parameter(torch.randn(length) / length**0.5) for _ in range(3)
+        )
+
+    def scales(self, *shape: int) -> tuple[Tensor, Tensor]:
+        """Draws of z and their log-densities. The last of `shape`, if any, counts images."""
+        deviation = F.softplus(self.scale_rho)
+        noise = normal((*shape, len(deviation)), deviation, len(shape) - 1)
+        start = self.scale_mean + deviation * noise
+        scales, log_determinant = self.flow.transform(start)
+        return scales, _log_normal(start, self.scale_mean, deviation) - log_determinant
+
+    def _scaled(
+        self, weight: Tensor, bias: Tensor | None, scales: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.axis == 1:
+            return weight * scales, bias
+        return weight * scales.view(-1, 1, 1, 1), None if bias is None else bias * scales
+
+    def means(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self._scaled(weight, bias, self.scales()[0])
+
+    def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """One draw of an upper bound, which an auxiliary posterior r(z | W) makes tractable."""
+        scales, log_q = self.scales()
+        weight, bias = self._scaled(weight, bias, scales)
+        drawn = torch.addcmul(weight, self.deviations()[0], normal(weight.shape, weight))
+        gist = (self.summary @ drawn.movedim(self.axis, 0).flatten(1)).tanh().mean()
+        moved, log_determinant = self.auxiliary_flow.transform(scales)
+        log_r = _log_normal(moved, self.to_centre * gist, (self.to_width * gist).sigmoid())
+        return super().kl(weight, bias) + log_q - (log_r + log_determinant)
+
+
+POSTERIORS = {"mean-field": MeanField, "mnf": MultiplicativeFlow}
