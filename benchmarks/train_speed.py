@@ -82,4 +82,4 @@ if __name__ == "__main__":
             start = time.perf_counter()
             model = train()
             speed = recipe.epochs * len(examples) / (time.perf_counter() - start)
-            print_row(title, f"{speed:,.0f}", describe(accuracy_on(model, test, None)))
+            print_row(title, f"{speed:,.0f}", describe(accuracy_on(model, test)))

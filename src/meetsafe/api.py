@@ -129,6 +129,7 @@ def campaign(
     seed: int = 0,
     quantise: bool = True,
     exact: bool = False,
+    key_known: bool = False,
     **options: Any,
 ) -> Campaign:
     """What `attack` would do, checked and ready to run a batch at a time."""
@@ -155,7 +156,7 @@ def campaign(
         each = [target] * len(source) if np.ndim(target) == 0 else target
         targets = class_indices(each, len(source), classifier.classes, "target")
     return Campaign(
-        search, objective, classifier.images(source), truth, targets, budget, seed, exact
+        search, objective, classifier.images(source), truth, targets, budget, seed, exact, key_known
     )
 
 
@@ -172,6 +173,7 @@ def attack(
     seed: int = 0,
     quantise: bool = True,
     exact: bool = False,
+    key_known: bool = False,
     **options: Any,
 ) -> AttackResult:
     """Attack a model, or a guard: there, success also needs the image to pass unflagged.
@@ -187,10 +189,11 @@ def attack(
         seed: Decides random starts.
         quantise: Keep results on the 8-bit grid, so that they survive being saved as PNG.
         exact: Search on the model itself, not on a faster copy. Success is exact either way.
+        key_known: For a random model or a keyed guard: search on the very draws that judge.
         **options: The attack's own, such as `steps`, and for a model those of `fit`.
     """
     options |= {"norm": norm, "eps": eps, "target": target, "seed": seed, "quantise": quantise}
-    planned = campaign(model, images, labels, method, exact=exact, **options)
+    planned = campaign(model, images, labels, method, exact=exact, key_known=key_known, **options)
     return planned.run(images.device if isinstance(images, Tensor) else "cpu")
 
 

@@ -91,7 +91,8 @@ class Adaptive(Attack):
         self._fool(bare)
         if not task.guarded:
             return bare.best.images
-        tally = Tally(task, hopeful=bare.won)
+        fooled = replace(bare.task, confidence=0.0).confirmed(bare.best.images, ~bare.won)
+        tally = Tally(task, hopeful=bare.won | fooled)
         self._transfer(tally, bare.best.images)
         if self.gradients:
             self._evade(tally, bare.best.images)
@@ -144,7 +145,7 @@ class Adaptive(Attack):
     def _polish(self, tally: Tally, stepper: MakeStepper) -> None:
         """Near misses, without bfloat16's noise; and for a random model, on its very own draws."""
         tally.run(self._pursuit(Hinge(), stepper, precise=True))
-        if tally.task.objective.classifier.is_random:
+        if tally.task.key_known and tally.task.objective.classifier.is_random:
             tally.run(self._pursuit(Hinge(), stepper, copies=None))
 
 

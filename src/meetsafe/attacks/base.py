@@ -49,10 +49,9 @@ class Attack(ABC):
         """Search, bring the result into the budget, and ask the exact objective about it."""
         # Indexing copies, so that no tensor made in inference mode meets autograd.
         task = task[torch.arange(len(task))]
-        # A random model's draws during the search are not those that judge it.
         draws = int(torch.randint(2**62, (), generator=task.generator))
         with task.objective.classifier.seeded(draws):
-            images = task.budget.admit(self.search(task), task.clean)
+            images = task.budget.admit(self.search(task.as_searched()), task.clean)
         distance = task.budget.distance(images, task.clean)
         return AttackResult(images, task.succeeded(images), distance, task.budget)
 

@@ -1,7 +1,7 @@
 """An attack on a whole set of images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Campaign:
     budget: Budget
     seed: int
     exact: bool
+    key_known: bool = False
 
     def batches(self) -> Iterator[tuple[Batch, AttackResult]]:
         """Each batch with its result. The batch's `errors` say which entries mean nothing."""
@@ -39,7 +40,7 @@ class Campaign:
                 clean, labels = batch.pixels.to(device), self.labels[batch.rows].to(device)
                 targets = None if self.targets is None else self.targets[batch.rows].to(device)
                 task = Task(self.objective, clean, labels, targets, self.budget, generator, copies)
-                yield batch, self.attack.attempt(task)
+                yield batch, self.attack.attempt(replace(task, key_known=self.key_known))
                 advance(len(clean))
 
     def run(self, device: torch.device | str) -> AttackResult:

@@ -60,7 +60,7 @@ class CarliniWagner(Attack):
     step_size: float = 0.01
 
     def search(self, task: Task) -> Tensor:
-        task = replace(task, confidence=self.confidence)
+        task = replace(task, confidence=task.confidence + self.confidence)
         start = task.clean.new_full((len(task),), self.weight)
         best, on_class, on_detector = Best(task.clean), Bracket(start), Bracket(start)
         step, wrong = nearest_boundary(task, task.clean)
@@ -73,7 +73,7 @@ class CarliniWagner(Attack):
         return land(task, best.images)
 
     def _penalty(self, task: Task, weights: tuple[Tensor, Tensor], response: Response) -> Tensor:
-        penalty = weights[0] * (self.confidence + self.kappa - task.lead(response.logits)).relu()
+        penalty = weights[0] * (task.confidence + self.kappa - task.lead(response.logits)).relu()
         if (threshold := task.objective.threshold) is None:
             return penalty
         return penalty + weights[1] * detector_hinge(response.alarms.amax(1), threshold, self.kappa)

@@ -37,7 +37,8 @@ def nearest_boundary(
             # A pixel at the end of its range cannot go further.
             gradient *= torch.where(gradient > 0, point < 1, point > 0)
             direction = Budget(norm).steepest(gradient)
-            distance = (gap.detach().abs() + NUDGE) / (gradient * direction).sum((1, 2, 3))
+            short = (task.confidence - gap.detach()).abs() + NUDGE
+            distance = short / (gradient * direction).sum((1, 2, 3))
             step = direction * per_image(distance)
             shortest.offer(step, -distance, lengths(step).isfinite())
     return shortest.images, fooled

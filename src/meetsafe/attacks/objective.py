@@ -41,6 +41,13 @@ class Objective(Protocol):
     def layers(self) -> set[str]:
         """The layers that it taps."""
 
+    @property
+    def keyed(self) -> bool:
+        """Whether its answers depend on draws, which a seed or a key decides."""
+
+    def redrawn(self) -> "Objective":
+        """The objective as an attacker without that key can run it: with new draws each call."""
+
 
 @dataclass(frozen=True)
 class Unguarded:
@@ -49,6 +56,13 @@ class Unguarded:
     classifier: Classifier
     threshold: None = None
     layers: set[str] = field(default_factory=set)
+
+    @property
+    def keyed(self) -> bool:
+        return self.classifier.is_random
+
+    def redrawn(self) -> "Unguarded":
+        return Unguarded(self.classifier.redrawn())
 
     def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
         return Response(classifier(images), images.new_zeros(len(images), 0))

@@ -15,6 +15,8 @@ from meetsafe.ops.margins import margin
 SAFE_LEAD = 1e-5
 # How far past the boundary, and under each alarm, a search on a guard keeps pushing.
 LEAD_HINGE, ALARM_HINGE = 0.1, 0.05
+# Without the key, a win must clear the draws' noise by this many deviations to carry over.
+NOISE_SAMPLES, NOISE_DEVIATIONS = 4, 2.5
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Task:
     """Make `objective` accept each image with its target class, or with any but its label.
 
     Searches run on one of `copies`, in low precision unless `precise`; with none, on the exact
-    model. A win needs a logit margin of `confidence`.
+    model. A win needs a logit margin of `confidence`, and alarms `clearance` below their limits.
+    Only with `key_known` does a search meet the draws by which a keyed objective judges it.
     """
 
     objective: Objective
@@ -34,6 +37,8 @@ class Task:
     copies: Copies | None = None
     precise: bool = False
     confidence: float = 0.0
+    clearance: Tensor | float = 0.0
+    key_known: bool = False
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -50,7 +55,20 @@ class Task:
         return replace(self, copies=None)
 
     def unguarded(self) -> Self:
-        return replace(self, objective=Unguarded(self.objective.classifier))
+        return replace(self, objective=Unguarded(self.objective.classifier), clearance=0.0)
+
+    def as_searched(self) -> Self:
+        """The task with only what the attacker knows."""
+        if self.key_known or not self.objective.keyed:
+            return self
+        blind = replace(self, objective=self.objective.redrawn())
+        # At the classes predicted, as a win's alarms will be.
+        staying = replace(blind.exact(), targets=self.objective.classifier(self.clean).argmax(1))
+        responses = [staying.respond(self.clean) for _ in range(NOISE_SAMPLES)]
+        leads = torch.stack([self.lead(response.logits) for response in responses])
+        alarms = torch.stack([response.alarms for response in responses])
+        confidence = self.confidence + float(_allowance(leads))
+        return replace(blind, confidence=confidence, clearance=_allowance(alarms))
 
     def aim(self, logits: Tensor) -> Tensor:
         """The class that the search is heading for."""
@@ -76,7 +94,7 @@ class Task:
 
     def shortfalls(self, response: Response) -> tuple[Tensor, Tensor]:
         """How far each image is from fooling the classifier, and from passing the detector."""
-        unfooled = (LEAD_HINGE - self.lead(response.logits)).relu()
+        unfooled = (LEAD_HINGE + self.confidence - self.lead(response.logits)).relu()
         return unfooled, (response.alarms + ALARM_HINGE).relu().sum(1)
 
     def hinge(self, response: Response, weight: float = 1.0) -> Tensor:
@@ -98,7 +116,8 @@ class Task:
         classifier = self.objective.classifier
         if self.copies is not None:
             classifier = self.copies.get(low_precision=not self.precise)
-        return self.objective.respond(images, self.aim, classifier)
+        logits, alarms = self.objective.respond(images, self.aim, classifier)
+        return Response(logits, alarms + self.clearance)
 
     def confirmed(self, images: Tensor, among: Tensor | None = None) -> Tensor:
         """Which images win on the exact objective, with room for rounding. Others are not run."""
@@ -122,6 +141,12 @@ class Task:
         """The exact objective's word on each image."""
         label, rejected = self.objective.decide(images)
         return ~rejected & (label != self.labels if self.targets is None else label == self.targets)
+
+
+def _allowance(samples: Tensor) -> Tensor:
+    """Room for the noise in values shaped (draws, N, ...), pooled over the images."""
+    variances = (samples - samples.mean(0)).square().sum(0) / (len(samples) - 1)
+    return NOISE_DEVIATIONS * variances.nanmean(0).sqrt().nan_to_num()
 
 
 def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from meetsafe.bayes.layers import Bayesian, BayesianConv2d, BayesianLinear, check_choices
 from meetsafe.feedback import first_line, short_list
+from meetsafe.randomness import seeded
 
 SPREAD = 0.05
 
@@ -39,13 +40,12 @@ def convert(
     check_choices(posterior, prior, spread)
     if not isinstance(model, nn.Module):
         raise ValueError(f"convert takes an nn.Module, not {type(model).__name__}")
-    with torch.inference_mode(False), torch.random.fork_rng([]):
+    with torch.inference_mode(False), seeded(seed):
         try:
             converted = copy.deepcopy(model)
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"the model cannot be copied: {first_line(error)}") from error
         names = chosen_layers(converted, layers)
-        torch.default_generator.manual_seed(seed)
         for layer in map(converted.get_submodule, names):
             if not isinstance(layer, Bayesian):
                 _recast(layer).start_posterior(posterior, prior, spread)

@@ -31,6 +31,7 @@ class MeanField(nn.Module):
     Without, they start where the paper's do.
     """
 
+    name = "mean-field"
     cap, first_deviation = 0.2, math.exp(-9)
 
     def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
@@ -72,6 +73,7 @@ class MultiplicativeFlow(MeanField):
     A dense layer has one z for each input, and a convolution one for each filter.
     """
 
+    name = "mnf"
     cap, first_deviation = 1.0, math.exp(-4.5)
 
     def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
@@ -115,4 +117,4 @@ class MultiplicativeFlow(MeanField):
         return super().kl(weight, bias) + log_q - (log_r + log_determinant)
 
 
-POSTERIORS = {"mean-field": MeanField, "mnf": MultiplicativeFlow}
+POSTERIORS = {kind.name: kind for kind in (MeanField, MultiplicativeFlow)}

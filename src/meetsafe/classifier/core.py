@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
@@ -23,6 +23,7 @@ from meetsafe.data.labels import Classes
 from meetsafe.data.sources import Source
 from meetsafe.feedback import progress
 from meetsafe.models.model import Model
+from meetsafe.randomness import seeded
 
 NOT_FINITE = "the model's output for it is NaN or infinite"
 
@@ -81,12 +82,12 @@ class Classifier:
                 scores = self._scores(probe)
             scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
             self.form = output_form(scores, squashes, scripted=scripted)
-            logits = self._logits(probe)
-            self.is_random = not agree(logits, self._logits(probe), 1e-5)
+            logits = self.bare_logits(probe)
+            self.is_random = not agree(logits, self.bare_logits(probe), 1e-5)
             with self._fixed_draws():
-                logits = self._logits(probe)
+                logits = self.bare_logits(probe)
             with self._fixed_draws():
-                moved = self._logits(torch.cat([1 - probe[1:], probe[:1]]))
+                moved = self.bare_logits(torch.cat([1 - probe[1:], probe[:1]]))
             self.mixes_images = not agree(logits[:1], moved[-1:], 1e-5 if self.is_random else 1e-3)
         self.outputs = scores.shape[1]
         names = model.class_names if len(model.class_names or ()) == logits.shape[1] else None
@@ -141,7 +142,7 @@ class Classifier:
         return blocks(self.layers, self.outputs)
 
     def last_map(self) -> str:
-        """The last layer with positions, as a convolutional trunk's output has; else the head's input."""
+        """The trunk's output: the last layer with positions, or else the head's input."""
         maps = [name for name, layer in self.layers.items() if math.prod(layer.shape) > layer.width]
         return maps[-1] if maps else self.head_input()
 
@@ -246,7 +247,7 @@ class Classifier:
                     outputs[name] = layer.arranged(inputs[0] if layer.is_input else output)
 
         with watching(self.module, {layer.path for layer in taps.values()}, seen):
-            outputs[LOGITS] = self._logits(self._one_call(images))[..., None]
+            outputs[LOGITS] = self.bare_logits(self._one_call(images))[..., None]
         return {name: output[: len(images)] for name, output in outputs.items()}
 
     def _one_call(self, images: Tensor) -> Tensor:
@@ -256,7 +257,8 @@ class Classifier:
             return images[:most]
         return torch.cat([images, images[:1].expand(fewest - len(images), -1, -1, -1)])
 
-    def _logits(self, images: Tensor) -> Tensor:
+    def bare_logits(self, images: Tensor) -> Tensor:
+        """One call of the module, in whatever mode it is in."""
         with Squashes() if self.form == "squashed" else nullcontext() as squashes:
             scores = self._scores(images)
         return to_logits(squashes.before.reshape_as(scores) if squashes else scores, self.form)
@@ -294,16 +296,8 @@ class Classifier:
                 for module in training:
                     module.training = True
 
-    @contextmanager
-    def seeded(self, seed: int | None = None) -> Iterator[None]:
-        """Seed the model's own randomness, and put the caller's random state back afterwards."""
-        seed = self.seed if seed is None else seed
-        gpus = [self.device.index] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
-            yield
+    def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
+        return seeded(self.seed if seed is None else seed, self.device)
 
 
 def channels_last(images: Tensor) -> Tensor:

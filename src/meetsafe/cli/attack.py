@@ -31,6 +31,7 @@ NAMES = "fgsm, pgd, apgd, deepfool, ddn, cw, perc-al, shadow, square or adaptive
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(["png", "jpeg"]), default="png")
 @click.option("--exact", is_flag=True, help="Search on the model itself, not on a faster copy.")
+@click.option("--key-known", is_flag=True, help="Search on the draws that will judge the result.")
 @set_option("attack", "confidence=5")
 @model_options
 @seed_option

@@ -23,8 +23,8 @@ from meetsafe.cli.terminal import Command, printable, say
 @click.option(
     "--detector",
     default="default",
-    help="Or meetsafe, lrd, lof, lrd-brisque, squeezing, whitening, kde-bu, lid, mahalanobis, "
-    "i-defender, exm or brisque-svm.",
+    help="Or meetsafe, bayes, lrd, lof, lrd-brisque, squeezing, whitening, kde-bu, lid, "
+    "mahalanobis, i-defender, exm or brisque-svm.",
 )
 @click.option("--layer", multiple=True, help="A layer to tap, or several to choose from.")
 @set_option("detector", "components=16")

@@ -107,12 +107,11 @@ loading_options = _together(
     device_option,
     click.option("--batch-size", type=int, help="Images a pass.  [default: by image size]"),
 )
-model_options = _together(
+normalising_options = _together(
     click.option("--mean", callback=_numbers, help="For a model that takes normalised input."),
     click.option("--std", callback=_numbers, help="With --mean: 0.229,0.224,0.225, or one number."),
-    size_option,
-    loading_options,
 )
+model_options = _together(normalising_options, size_option, loading_options)
 guard_options = _together(
     click.option("--model", help="The guard's model. Not needed for a hub's or a checkpoint."),
     loading_options,

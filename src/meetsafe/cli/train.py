@@ -2,16 +2,20 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from meetsafe.cli.options import (
     data_dir_option,
     device_option,
+    normalising_options,
     output_option,
     seed_option,
     size_option,
     space_option,
 )
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
+
+LOADING = ("weights", "mean", "std", "size", "device")
 
 
 @click.command(cls=SharedCommand)
@@ -20,10 +24,19 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 @click.option(
     "--arch",
     "architecture",
-    type=click.Choice(["resnet50", "resnet18", "vgg13"]),
+    type=click.Choice(["resnet50", "resnet18", "vgg13", "vgg16", "vgg19"]),
     default="resnet50",
 )
 @click.option("--width", default=1.0, help="Scales the channels of every layer.")
+@click.option("--from", "base", metavar="MODEL", help="Fine-tune this model, not a new one.")
+@click.option("--weights", type=Path, metavar="FILE", help="Weights to load into that model.")
+@normalising_options
+@click.option(
+    "--bayesian", metavar="LAYERS", help="Make Bayesian: last, all, or names with commas."
+)
+@click.option("--posterior", type=click.Choice(["mean-field", "mnf"]), default="mean-field")
+@click.option("--prior", type=click.Choice(["gaussian", "cauchy", "gumbel"]), default="gaussian")
+@click.option("--deviation-speed", default=1.0, help="Scales the rate for weights' deviations.")
 @click.option(
     "--regime",
     type=click.Choice(["plain", "al", "rce"], case_sensitive=False),
@@ -42,6 +55,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 @click.option("--lr", "learning_rate", default=0.01, help="Annealed to 0 along a cosine.")
 @click.option("--warmup", default=0.0, help="The share of steps over which the rate rises.")
 @click.option("--flip/--no-flip", default=True, help="Mirror at random; not for digits or text.")
+@click.option("--crop/--no-crop", default=True, help="Shift at random by up to 4 pixels.")
 @click.option("--radius", default=5.0, help="The l2 size of adversarial learning's FGSM.")
 @space_option
 @click.option(
@@ -55,30 +69,61 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 def train(
     data: str,
     output: Path,
+    base: str | None,
     test: Path | None,
-    size: tuple[int, int] | None,
     data_dir: Path,
-    device: str | None,
     **settings: Any,
 ) -> None:
     """Train a classifier, for use as any command's MODEL.
 
     DATA is mnist, fashion-mnist, cifar10, stl10 or tiny-imagenet, or your own labelled folder or
-    .npz file. The defaults are the MeetSafe paper's. After a kill, the same command resumes.
+    .npz file. After a kill, the same command resumes.
+
+    The defaults shown are the MeetSafe paper's. With --bayesian they are 30 epochs of AdamW at
+    0.001 in batches of 64 with no decay, and with --from 2 such epochs at 0.0001.
 
     \b
-    Example:
+    Examples:
       meetsafe train cifar10 -o net.safetensors --arch resnet18 --epochs 10 --optimiser adamw
+      meetsafe train cifar10 -o bayes.safetensors --from net.safetensors --bayesian all
     """
+    from meetsafe.classifier import wrap
     from meetsafe.data.published import named_or_own
     from meetsafe.evaluation.metrics import accuracy_on, describe
-    from meetsafe.models.names import chosen_device
+    from meetsafe.models.names import chosen_device, resolve_model
     from meetsafe.training.examples import Examples
     from meetsafe.training.loop import train_network
     from meetsafe.training.recipe import Recipe
 
-    recipe, (training, testing) = Recipe(**settings), named_or_own(data, test, data_dir)
-    train_network(Examples.read(training, size), recipe, output, chosen_device(device), team())
+    source = click.get_current_context().get_parameter_source
+    settings = {k: v for k, v in settings.items() if source(k) is not ParameterSource.DEFAULT}
+    loading = {name: settings.pop(name) for name in LOADING if name in settings}
+    _refuse_unused(base, settings.keys() | loading.keys())
+    recipe = Recipe.usual(fine_tuning=base is not None, **settings)
+    (training, testing), device = named_or_own(data, test, data_dir), loading.get("device")
+    if base is None:
+        classifier, examples = None, Examples.read(training, loading.get("size"))
+    else:
+        classifier = wrap(base, training.source, **loading)[0]
+        examples = Examples.shaped(training, classifier.geometry, classifier.classes)
+    train_network(examples, recipe, output, chosen_device(device), team(), classifier)
+    own_code = classifier and not (classifier.model.blueprint or classifier.model.hub_name)
     say(f"Wrote {printable(output)}")
+    if own_code:
+        say(f"Use it as {printable(str(base))} --weights {printable(output)}")
     if testing is not None and team().leads:
-        say(f"Test accuracy: {describe(accuracy_on(output, testing, device))}")
+        model = (
+            resolve_model(base, output, device)
+            if base and own_code
+            else resolve_model(output, None, device)
+        )
+        say(f"Test accuracy: {describe(accuracy_on(model, testing))}")
+
+
+def _refuse_unused(base: str | None, given: set[str]) -> None:
+    if base is None and given & {"weights", "mean", "std"}:
+        raise ValueError("--weights, --mean and --std go with --from")
+    if base is not None and given & {"architecture", "width"}:
+        raise ValueError("--from keeps its model's architecture; leave out --arch and --width")
+    if "bayesian" not in given and given & {"posterior", "prior"}:
+        raise ValueError("--posterior and --prior go with --bayesian last, or --bayesian all")

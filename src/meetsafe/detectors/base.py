@@ -51,6 +51,13 @@ class Detector(nn.Module):
         return {layer for signal in self._signals for layer in signal.layers}
 
     @property
+    def keyed(self) -> bool:
+        return any(signal.keyed for signal in self._signals)
+
+    def redrawn(self) -> Self:
+        return type(self)([signal.redrawn() for signal in self._signals], self.head)
+
+    @property
     def image_range(self) -> tuple[int, int]:
         """The fewest images that it can be fitted on, and the most that it has use for."""
         if self._memorises:

@@ -2,6 +2,7 @@
 
 from meetsafe.detectors import baselines, paper
 from meetsafe.detectors.base import Detector
+from meetsafe.detectors.bayes import bayes
 from meetsafe.detectors.default import default
 from meetsafe.registry import Registry
 
@@ -10,6 +11,7 @@ DETECTORS: Registry[Detector] = Registry(
     {
         "default": default,
         "meetsafe": paper.meetsafe,
+        "bayes": bayes,
         "lrd": paper.lrd,
         "squeezing": paper.squeezing,
         "whitening": paper.whitening,

@@ -88,7 +88,7 @@ def run_audit(
         raise ValueError("the model classifies none of the images correctly; check the labels")
 
     run = Run(work_dir, _identity(guard, attacked, labels, settings), settings.seed, team)
-    planned = trials(settings.budget, geometry, effort)
+    planned = trials(settings.budget, geometry, effort, keyed=guard.keyed)
     outcomes = Trials(guard, run, exact=settings.exact).outcomes(planned, attacked.images, labels)
     checked = checks(outcomes, dead_gradients(guard.classifier, attacked.images, labels))
     if failed := [check["detail"] for check in checked if not check["passed"]]:

@@ -9,6 +9,7 @@ from meetsafe.evaluation.charts import BLUE, GREEN, GREY, RED, new_axes, svg
 from meetsafe.evaluation.findings import Findings
 from meetsafe.evaluation.metrics import roc
 from meetsafe.evaluation.outcomes import Outcome
+from meetsafe.evaluation.reliability import BINS, Calibration
 from meetsafe.ops.squeezers import LEVELS
 
 MAX_DOTS, FAR = 300, 5
@@ -47,6 +48,21 @@ def evasion_against_budget(findings: Findings, curve: list[dict[str, Any]]) -> b
         axes.fill_between(budgets, low, high, color=colour, alpha=0.12, linewidth=0)
     unit = "l-infinity budget, in grey levels" if is_linf else "l2 budget"
     axes.set(xlabel=unit, ylabel="Wrong and accepted", xlim=(0, None), ylim=(0, 1.02))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return svg(axes)
+
+
+def reliability_diagram(calibration: Calibration, claim: str, outcome: str) -> bytes:
+    axes, bins = new_axes(5.6, 3.4), calibration["bins"]
+    claimed, observed = [b["claimed"] for b in bins], [b["observed"] for b in bins]
+    shares = np.array([b["count"] for b in bins]) / sum(b["count"] for b in bins)
+    lows, width = [b["low"] for b in bins], 0.94 / BINS
+    axes.bar(lows, shares, width, align="edge", color=GREY, alpha=0.25, label="Share of images")
+    axes.plot([0, 1], [0, 1], ":", color=GREY, label="Calibrated")
+    axes.plot(claimed, observed, "o-", color=BLUE, markersize=4, label="This model")
+    axes.set(xlabel=claim, ylabel=outcome, xlim=(0, 1.01), ylim=(0, 1.02))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     return svg(axes)

@@ -12,6 +12,7 @@ from meetsafe.attacks.budget import GRID_SLACK, Budget
 from meetsafe.evaluation.masking import Check
 from meetsafe.evaluation.metrics import Rate, auroc, describe, rate
 from meetsafe.evaluation.outcomes import Outcome
+from meetsafe.evaluation.reliability import reliability
 from meetsafe.guard.core import Guard
 from meetsafe.guard.verdict import Verdict
 from meetsafe.ops.squeezers import LEVELS
@@ -53,7 +54,8 @@ class Findings:
                 torch.stack([getattr(o, what) & (o.distance <= reach) for o in outcomes]).any(0)
             )
 
-        return {
+        keyless = [o for o in tried if o.trial.blind]
+        return ({"key_unknown": ever(unaware + keyless)} if keyless else {}) | {
             "worst_case": ever(tried),
             "worst_case_8_bit": ever(o for o in tried if o.trial.budget.quantised),
             "unaware": ever(unaware),
@@ -83,6 +85,7 @@ class Findings:
                 "accuracy": rate(self.correct if self.labelled else self.correct[:0]),
                 "false_alarms": rate(self.clean.flagged),
             },
+            "calibration": reliability(self.clean.logits, self.correct) if self.labelled else None,
             "evasion": evasion,
             "attacks": [self._row(outcome) for outcome in self.rows],
             "curve": [{"eps": eps, **self.evasion(eps)} for eps in budgets],
@@ -95,6 +98,7 @@ class Findings:
         return {
             "name": trial.name,
             "knows_guard": trial.aware,
+            "knows_key": trial.aware and not trial.blind and self.guard.keyed,
             "quantised": trial.budget.quantised,
             "success": rate(fooled),
             "caught": rate(outcome.flagged[fooled]),
@@ -117,8 +121,15 @@ class Findings:
             sentence(
                 "does not know it", evasion["unaware"], "the best standard attack on each image"
             ),
-            sentence("knows it", evasion["worst_case"], "the best of all attacks on each image"),
         ]
+        knows = "knows it"
+        if "key_unknown" in evasion:
+            how = "the best attack on other draws"
+            lines.append(sentence("knows it but not its key", evasion["key_unknown"], how))
+            knows = "knows it and its key"
+        lines.append(
+            sentence(knows, evasion["worst_case"], "the best of all attacks on each image")
+        )
         if masked:
             lines.append("A check for masked gradients failed, so robustness may be overstated.")
         if not self.labelled:

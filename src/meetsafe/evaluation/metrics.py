@@ -76,8 +76,8 @@ def roc(clean: Tensor, attacked: Tensor) -> tuple[list[float], list[float]]:
     return alarms.tolist(), caught.tolist()
 
 
-def accuracy_on(model: ModelLike, data: Labelled, device: str | None) -> Rate:
-    classifier, source = wrap(model, data.source, device=device)
+def accuracy_on(model: ModelLike, data: Labelled) -> Rate:
+    classifier, source = wrap(model, data.source)
     if (labels := find_labels(source, data.labels, classifier.classes)) is None:
         raise ValueError("the test images have no labels")
     images = classifier.images(source).tracked("Testing")

@@ -1,7 +1,7 @@
 """Running an audit's trials, and what became of each image."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -91,7 +91,7 @@ class Trials:
             own, truth = (part[left].to(classifier.device) for part in (clean, labels))
             generator = torch.Generator().manual_seed(seed)
             task = Task(objective, own, truth, None, trial.budget, generator, self.copies)
-            result = trial.attack.attempt(task)
+            result = trial.attack.attempt(replace(task, key_known=trial.aware and not trial.blind))
             # A later trial's failure says less than the nearest miss before it.
             taken = result.success.cpu() | (earlier is None)
             images[left.nonzero()[taken, 0]] = result.images.cpu()[taken]

@@ -53,6 +53,9 @@ def render(findings: Findings, summary: dict[str, Any]) -> str:
         "budget": figures.evasion_against_budget(findings, summary["curve"]),
         "scores": figures.score_distributions(findings),
     }
+    if calibration := summary["calibration"]:
+        charts["ece"] = figures.reliability_diagram(calibration["ece"], "Confidence", "Accuracy")
+        charts["uce"] = figures.reliability_diagram(calibration["uce"], "Uncertainty", "Error rate")
     return rendered(
         "report.html",
         **summary,

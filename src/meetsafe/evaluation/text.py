@@ -34,6 +34,9 @@ def print_report(report: Report, stream: TextIO) -> None:
     console.print(*summary["verdict"], sep="\n", style="bold")
     console.print(f"\nBudget: {summary['threat']['text']}")
     console.print(f"Clean accuracy: {describe(summary['clean']['accuracy'])}")
+    if calibration := summary["calibration"]:
+        errors = (f"{name.upper()} {each['error']:.1%}" for name, each in calibration.items())
+        console.print(f"Calibration error: {', '.join(errors)}")
     console.print(f"False alarms: {describe(summary['clean']['false_alarms'])}")
     console.print(f"Fooled without the guard: {describe(summary['evasion']['without_guard'])}")
     console.print(

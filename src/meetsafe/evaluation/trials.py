@@ -27,6 +27,7 @@ SMALL_IMAGE_PIXELS, FEWEST_IMAGES = 64 * 64, 8
 # The trials that the checks for masked gradients compare.
 FGSM, PGD, APGD, SQUARE, ADAPTIVE = "fgsm", "pgd", "apgd", "square", "adaptive"
 GRADIENTS_ONLY, MORE_STEPS = "adaptive without Square", "more steps"
+KEY_UNKNOWN = "adaptive (key unknown)"
 MORE_BUDGET, OVERWHELMING_BUDGET = "more budget", "overwhelming budget"
 
 
@@ -50,7 +51,8 @@ class Trial:
     """An attack on the guard if `aware`, else on the bare model.
 
     With `after`, it takes over that trial's wins and attacks only the rest. A "row" is listed in
-    the report; the others feed its curve and its checks.
+    the report; the others feed its curve and its checks. An aware attacker also has the guard's
+    key, unless `blind`.
     """
 
     name: str
@@ -59,10 +61,11 @@ class Trial:
     aware: bool = False
     role: Literal["row", "curve", "check"] = "row"
     after: str | None = None
+    blind: bool = False
 
 
-def trials(budget: Budget, geometry: Geometry, effort: Effort) -> list[Trial]:
-    """In running order."""
+def trials(budget: Budget, geometry: Geometry, effort: Effort, *, keyed: bool) -> list[Trial]:
+    """In running order. A `keyed` guard is also attacked without its key."""
 
     def steps(usual: int) -> int:
         return math.ceil(usual * effort.steps)
@@ -95,6 +98,7 @@ def trials(budget: Budget, geometry: Geometry, effort: Effort) -> list[Trial]:
         Trial("pgd (float)", unaware[PGD], floats),
         Trial("deepfool (float)", unaware["deepfool"], floats),
         Trial("cw with eq. 8", cw, budget, aware=True),
+        *[Trial(KEY_UNKNOWN, adaptive, budget, aware=True, blind=True)] * keyed,
         Trial(GRADIENTS_ONLY, replace(adaptive, queries=0), budget, True, "check"),
         Trial(ADAPTIVE, replace(adaptive, gradients=False), budget, True, after=GRADIENTS_ONLY),
         Trial("adaptive (float)", replace(adaptive, queries=0), floats, True, after=ADAPTIVE),

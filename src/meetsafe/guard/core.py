@@ -119,6 +119,16 @@ class Guard:
     def layers(self) -> set[str]:
         return self.detector.layers
 
+    @property
+    def keyed(self) -> bool:
+        return self.classifier.is_random or self.detector.keyed
+
+    def redrawn(self) -> Self:
+        self._follow_model()
+        other = copy.copy(self)
+        other.classifier, other.detector = self.classifier.redrawn(), self.detector.redrawn()
+        return other
+
     def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
         if classifier is self.classifier:
             self._follow_model()

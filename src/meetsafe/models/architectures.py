@@ -1,4 +1,4 @@
-"""The networks that `train` builds: ResNets and VGG-13, adapted to small images."""
+"""The networks that `train` builds: ResNets and VGGs, adapted to small images."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -77,6 +77,8 @@ BODIES: Registry[Stages] = Registry(
         "resnet18": partial(_resnet, (2, 2, 2, 2), False),
         "resnet50": partial(_resnet, (3, 4, 6, 3), True),
         "vgg13": partial(_vgg, (2, 2, 2, 2, 2)),
+        "vgg16": partial(_vgg, (2, 2, 3, 3, 3)),
+        "vgg19": partial(_vgg, (2, 2, 4, 4, 4)),
     },
 )
 

@@ -1,27 +1,38 @@
 """Checkpoints that `train` writes. docs/formats.md describes the layout."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from meetsafe.bayes import convert
 from meetsafe.data.geometry import Geometry
 from meetsafe.feedback import first_line, warn
 from meetsafe.models.architectures import Blueprint, Network
+from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
 from meetsafe.storage import PathLike, read_file, write_file
 
 KIND, VERSION = "checkpoint", 1
+PLAIN_FIELDS = ("hub_name", "bayesian", "mean", "std", "class_names", "job", "step", "steps")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`job` says what is being trained, on what. `optimiser` is kept until it is finished."""
+    """`job` says what is being trained, on what. `optimiser` is kept until it is finished.
 
-    blueprint: Blueprint
+    The network is built from `blueprint`, or else from `hub_name`, or else by the user's code.
+    `bayesian` gives the posterior and the prior of each Bayesian layer.
+    """
+
+    blueprint: Blueprint | None
+    hub_name: str | None
+    bayesian: dict[str, list[str]]
     geometry: Geometry
+    mean: list[float] | None
+    std: list[float] | None
     class_names: list[str] | None
     job: dict[str, Any]
     step: int
@@ -32,9 +43,9 @@ class Checkpoint:
 
     def save(self, path: PathLike) -> None:
         header = {
-            "blueprint": asdict(self.blueprint),
+            "blueprint": self.blueprint and asdict(self.blueprint),
             "geometry": asdict(self.geometry),
-            **{name: getattr(self, name) for name in ("class_names", "job", "step", "steps")},
+            **{name: getattr(self, name) for name in PLAIN_FIELDS},
         }
         groups = {"weights": self.weights, "optimiser": self.optimiser}
         tensors = {f"{g}.{k}": v for g, group in groups.items() for k, v in group.items()}
@@ -46,30 +57,61 @@ class Checkpoint:
         for group in ("weights", "optimiser"):
             own = (name for name in tensors if name.startswith(f"{group}."))
             header[group] = {name.partition(".")[2]: tensors[name] for name in own}
-        header["blueprint"] = Blueprint(**header["blueprint"])
+        header["blueprint"] = header["blueprint"] and Blueprint(**header["blueprint"])
         header["geometry"] = Geometry(**header["geometry"])
         return cls(**header, trained_on=tensors["trained_on"])
 
-    def network(self) -> Network:
-        # On no device, so that nothing is drawn or allocated but the stored weights.
-        with torch.device("meta"):
-            network = Network(self.blueprint)
-        network.load_state_dict(self.weights, assign=True)
+    def network(self, bare: nn.Module | None = None) -> nn.Module:
+        """The stored network. `bare` is its architecture, if the user's code has built that."""
+        if bare is None and self.blueprint is not None:
+            # On no device, so that nothing is drawn or allocated but the stored weights.
+            with torch.device("meta"):
+                network = self._converted(Network(self.blueprint))
+            network.load_state_dict(self.weights, assign=True)
+            return network
+        network = self._converted(self._from_hub() if bare is None else bare)
+        network.load_state_dict(self.weights)
+        return network
+
+    def _from_hub(self) -> nn.Module:
+        if self.hub_name is None or not is_hub_name(self.hub_name):
+            raise ValueError("it needs its model's code: name that, and give this with --weights")
+        module = from_hub(self.hub_name).module
+        # The model may have been given a head for other classes.
+        for name, layer in list(module.named_modules()):
+            stored = self.weights.get(f"{name}.weight")
+            if type(layer) is nn.Linear and stored is not None and len(stored) != len(layer.weight):
+                head = nn.Linear(layer.in_features, len(stored), layer.bias is not None)
+                module.set_submodule(name, head)
+        return module
+
+    def _converted(self, network: nn.Module) -> nn.Module:
+        for posterior, prior in sorted(set(map(tuple, self.bayesian.values()))):
+            names = [name for name, kind in self.bayesian.items() if kind == [posterior, prior]]
+            network = convert(network, names, posterior=posterior, prior=prior)
         return network
 
 
-def from_checkpoint(path: Path) -> Model:
+def from_checkpoint(path: Path, bare: nn.Module | None = None) -> Model:
     try:
         checkpoint = Checkpoint.load(path)
-        network = checkpoint.network().eval()
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (KeyError, TypeError) as error:
         raise ValueError(f"{path}: this release cannot use it: {first_line(error)}") from error
+    try:
+        network = checkpoint.network(bare).eval()
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{path}: cannot be loaded: {first_line(error)}") from error
     if checkpoint.step < checkpoint.steps:
         warn(f"{path}: training stopped at step {checkpoint.step:,} of {checkpoint.steps:,}")
-    return Model(
+    model = Model(
         network,
         str(path.resolve()),
         checkpoint.geometry,
-        class_names=checkpoint.class_names,
-        trained_on=checkpoint.trained_on,
+        checkpoint.mean,
+        checkpoint.std,
+        checkpoint.class_names,
+        checkpoint.trained_on,
     )
+    if bare is not None:
+        return replace(model, name=None)
+    return replace(model, blueprint=checkpoint.blueprint, hub_name=checkpoint.hub_name)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from PIL import Image
 from torch import nn
 
 from meetsafe.data.geometry import Geometry, to_pixels
+from meetsafe.feedback import first_line
 from meetsafe.models.model import Model
 from meetsafe.models.weights import load_weights, read_weights
 
@@ -132,3 +134,23 @@ def _unsupported(name: str) -> ValueError:
 
 
 HUBS = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_torchvision}
+
+
+def is_hub_name(name: str) -> bool:
+    return name.partition(":")[0] in HUBS and ":" in name
+
+
+def from_hub(name: str, weights: Path | None = None) -> Model:
+    hub, _, identifier = name.partition(":")
+    try:
+        model = HUBS[hub](identifier, weights)
+    except ImportError as error:
+        raise ValueError(
+            f"{name} needs a package that is missing; install meetsafe's [{hub}] extra: "
+            f"{first_line(error)}"
+        ) from error
+    except Exception as error:  # Each hub has its own errors for a bad name or a failed download.
+        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
+    if hub == "hf" and Path(identifier).is_dir():
+        name = f"hf:{Path(identifier).resolve()}"
+    return replace(model, name=None if weights else name, hub_name=name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry
+from meetsafe.models.architectures import Blueprint
 
 ANY_BATCH = 2**31
 
@@ -16,6 +17,7 @@ class Model:
 
     `trained_on` holds the hashes of its training images, if they are known.
     `batch_limits` are the fewest and the most images that the module takes in one call.
+    `blueprint` or `hub_name` can build its architecture again, without its weights.
     """
 
     module: nn.Module
@@ -26,3 +28,5 @@ class Model:
     class_names: Sequence[str] | None = None
     trained_on: Tensor | None = None
     batch_limits: tuple[int, int] = (1, ANY_BATCH)
+    blueprint: Blueprint | None = None
+    hub_name: str | None = None

@@ -12,7 +12,7 @@ from meetsafe.feedback import first_line
 from meetsafe.models.checkpoints import KIND as CHECKPOINT
 from meetsafe.models.checkpoints import from_checkpoint
 from meetsafe.models.exported import from_export
-from meetsafe.models.hubs import HUBS
+from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
 from meetsafe.models.user_code import imported
 from meetsafe.models.weights import load_weights
@@ -21,10 +21,6 @@ from meetsafe.storage import PathLike, kind_of
 ModelLike = nn.Module | Model | PathLike
 
 FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or `train`'s checkpoint"
-
-
-def is_hub_name(name: str) -> bool:
-    return name.partition(":")[0] in HUBS and ":" in name
 
 
 def runs_no_code(name: str) -> bool:
@@ -41,22 +37,6 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
         raise ValueError(f"device {device} is not available: {first_line(error)}") from error
 
 
-def _from_hub(name: str, weights: Path | None) -> Model:
-    hub, _, identifier = name.partition(":")
-    try:
-        model = HUBS[hub](identifier, weights)
-    except ImportError as error:
-        raise ValueError(
-            f"{name} needs a package that is missing; install meetsafe's [{hub}] extra: "
-            f"{first_line(error)}"
-        ) from error
-    except Exception as error:  # Each hub has its own errors for a bad name or a failed download.
-        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
-    if hub == "hf" and Path(identifier).is_dir():
-        name = f"hf:{Path(identifier).resolve()}"
-    return replace(model, name=None if weights else name)
-
-
 def _from_code(path: Path, function: str) -> Model:
     with imported(path) as code:
         module = getattr(code, function)()
@@ -66,8 +46,10 @@ def _from_code(path: Path, function: str) -> Model:
 
 
 def _from_name(name: str, weights: Path | None) -> Model:
+    if weights is not None and kind_of(weights) == CHECKPOINT:
+        return from_checkpoint(weights, _from_name(name, None).module)
     if is_hub_name(name):
-        return _from_hub(name, weights)
+        return from_hub(name, weights)
     file, _, function = name.rpartition(":")
     # First, so that a checkpoint with a name like Python's is never run as such.
     if kind_of(name) == CHECKPOINT:

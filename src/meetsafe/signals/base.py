@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -74,6 +74,15 @@ class Signal(Part):
     def layers(self) -> tuple[str, ...]:
         """The layers that it needs in the trace."""
         return ()
+
+    @property
+    def keyed(self) -> bool:
+        """Whether its values depend on draws that a secret decides."""
+        return False
+
+    def redrawn(self) -> Self:
+        """The signal as an attacker without its secret runs it: with new draws each call."""
+        return self
 
     def fit(self, lesson: Lesson) -> None:
         """Learn from clean images. Gradients are off."""

@@ -72,7 +72,7 @@ class WholePasses(Passes):
 def plan_passes(
     classifier: Classifier, features: Sequence[str], layers: Any, **conversion: Any
 ) -> Passes:
-    """The cheapest way to these features, with `layers` Bayesian: as for `convert`, or NONE or OWN."""
+    """The cheapest way to these features. `layers` is as for `convert`, or NONE or OWN."""
     module, (feed, sign) = classifier.module, _head(classifier)
     path = feed.removesuffix(INPUT)
     if layers == NONE:

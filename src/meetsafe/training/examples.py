@@ -41,8 +41,13 @@ class Examples:
         geometry = Geometry(*common_shape(data.source, size))
         names = data.class_names
         classes = Classes(len(names), names) if names else classes_in(data.source, data.labels)
-        labels = find_labels(data.source, data.labels, classes)
-        assert labels is not None
+        return cls.shaped(data, geometry, classes)
+
+    @classmethod
+    def shaped(cls, data: Labelled, geometry: Geometry, classes: Classes) -> Self:
+        """The images as a model with this input and these classes takes them."""
+        if (labels := find_labels(data.source, data.labels, classes)) is None:
+            raise ValueError("the training images have no labels; use class folders or labels.csv")
         images = ImageSet.of(
             data.source, geometry, max(1, READ_VALUES // math.prod(geometry.shape))
         )
@@ -60,9 +65,10 @@ class Examples:
         return cls(pixels, labels.indices, torch.cat(hashes), geometry, classes, mean, std)
 
 
-def draw_moves(count: int, generator: torch.Generator, *, flip: bool) -> Tensor:
+def draw_moves(count: int, generator: torch.Generator, *, flip: bool, crop: bool = True) -> Tensor:
     """For each image: its crop's top and left in the padded image, and whether it is mirrored."""
     offsets = torch.randint(2 * PADDING + 1, (count, 2), generator=generator)
+    offsets = offsets if crop else offsets.fill_(PADDING)
     return torch.cat([offsets, torch.randint(1 + flip, (count, 1), generator=generator)], 1)
 
 

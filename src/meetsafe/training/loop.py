@@ -2,8 +2,9 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from meetsafe.bayes.layers import bayesian_layers, kl
+from meetsafe.classifier import Classifier
 from meetsafe.classifier.tuned import has_bfloat16
 from meetsafe.feedback import progress
-from meetsafe.models.architectures import Blueprint, Network
-from meetsafe.models.checkpoints import KIND, Checkpoint
-from meetsafe.storage import check_replaceable, tensor_digest
+from meetsafe.randomness import seeded
 from meetsafe.team import ALONE, Team
 from meetsafe.training.examples import Examples, augmented, draw_moves
 from meetsafe.training.recipe import Recipe, radius_in_pixels
 from meetsafe.training.regimes import half_attacked, losses
+from meetsafe.training.start import starting_point
 
 MOMENTUM = 0.9
 SAVE_EVERY_SECONDS = 30.0
@@ -28,38 +30,32 @@ SAVE_EVERY_SECONDS = 30.0
 SMALLEST_SHARE = 2
 
 
-def _starting_point(examples: Examples, recipe: Recipe, path: Path) -> Checkpoint:
-    """The checkpoint of this very job, or a new one. Any other file at the path is kept safe."""
-    data = tensor_digest(torch.stack([examples.hashes, examples.labels])).hex()
-    job = {"recipe": asdict(recipe), "data": data}
-    if path.exists():
-        check_replaceable(path, KIND)
-        if (stored := Checkpoint.load(path)).job != job:
-            raise ValueError(
-                f"{path}: was trained with other settings or data; choose another name"
-            )
-        return stored
-    geometry, classes = examples.geometry, examples.classes
-    blueprint = Blueprint(
-        recipe.architecture, recipe.width, geometry.channels, classes.count, recipe.regime == "rce"
-    )
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(recipe.seed)
-        network = Network(blueprint)
-    network.mean[:, 0, 0], network.std[:, 0, 0] = examples.mean, examples.std
-    steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
-    names = list(classes.names) if classes.names else None
-    return Checkpoint(
-        blueprint,
-        geometry,
-        names,
-        job,
-        0,
-        steps,
-        network.state_dict(),
-        {},
-        examples.hashes.unique(),
-    )
+class Logits(nn.Module):
+    """A copy of a trained model, fed and read as its classifier does."""
+
+    def __init__(self, base: Classifier, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self.classifier = base.variant(Classifier, replace(base.model, module=network))
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Not every model takes channels-last input.
+        return self.classifier.bare_logits(images.contiguous())
+
+
+class Loss(nn.Module):
+    """The regime's mean loss. With Bayesian layers, that is the negative evidence lower bound."""
+
+    def __init__(self, logits: nn.Module, regime: str, examples: int) -> None:
+        super().__init__()
+        self.logits, self.regime, self.examples = logits, regime, examples
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return losses(self.regime, self.logits(images), labels).mean() + kl(self) / self.examples
+
+
+def _seed_from(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 def _batches(
@@ -72,11 +68,10 @@ def _batches(
     if device.type == "cuda" and 4 * pixels.numel() < torch.cuda.mem_get_info(device)[0]:
         pixels = pixels.to(device)
     for epoch in range(first // per_epoch, recipe.epochs):
-        seed = np.random.SeedSequence([recipe.seed, epoch]).generate_state(1)[0]
-        generator = torch.Generator().manual_seed(int(seed))
+        generator = torch.Generator().manual_seed(_seed_from(recipe.seed, epoch))
         order = torch.randperm(len(examples), generator=generator)
-        moves, labels = draw_moves(len(order), generator, flip=recipe.flip), examples.labels[order]
-        columns = order.to(pixels.device), moves.to(device), labels.to(device)
+        moves = draw_moves(len(order), generator, flip=recipe.flip, crop=recipe.crop)
+        columns = order.to(pixels.device), moves.to(device), examples.labels[order].to(device)
         # Batches of nearly one size leave no small last one.
         steps = list(zip(*(column.tensor_split(per_epoch) for column in columns), strict=True))
         for step in steps[max(0, first - epoch * per_epoch) :]:
@@ -85,14 +80,23 @@ def _batches(
 
 
 def _optimiser(
-    weights: dict[str, nn.Parameter], recipe: Recipe, stored: dict[str, Tensor]
+    network: nn.Module, recipe: Recipe, stored: dict[str, Tensor]
 ) -> torch.optim.Optimizer:
+    weights, groups = dict(network.named_parameters()), defaultdict(list)
+    # The prior takes the place of weight decay.
+    with_prior = {w for layer in bayesian_layers(network).values() for w in layer.parameters()}
+    for name, weight in weights.items():
+        speed = recipe.deviation_speed if weight in with_prior and name.endswith("_rho") else 1.0
+        groups[speed, 0.0 if weight in with_prior else recipe.weight_decay].append(weight)
     kind = (
         partial(torch.optim.SGD, momentum=MOMENTUM)
         if recipe.optimiser == "sgd"
         else torch.optim.AdamW
     )
-    optimiser = kind(weights.values(), weight_decay=recipe.weight_decay, fused=True)
+    optimiser = kind(
+        [{"params": own, "speed": s, "weight_decay": d} for (s, d), own in groups.items()],
+        fused=True,
+    )
     for key, value in stored.items():
         name, _, part = key.rpartition(".")
         # The fused step needs state in its weight's own memory layout.
@@ -104,18 +108,29 @@ def _optimiser(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def train_network(
-    examples: Examples, recipe: Recipe, path: Path, device: torch.device, team: Team = ALONE
+    examples: Examples,
+    recipe: Recipe,
+    path: Path,
+    device: torch.device,
+    team: Team = ALONE,
+    base: Classifier | None = None,
 ) -> None:
-    """Train to the end of the recipe, starting from the checkpoint at `path` if there is one."""
-    start = _starting_point(examples, recipe, path)
+    """Train a new network, or a copy of `base`. The checkpoint at `path`, if any, is resumed."""
+    start, network = starting_point(examples, recipe, path, base)
     # No rank may write before all have read.
     team.gather(None)
     if start.step == start.steps:
         return
-    network = start.network().to(device).to(memory_format=torch.channels_last)
+    logits = network.to(device).train().requires_grad_()
+    if base is None or start.blueprint is not None:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if base is not None and (start.blueprint is None or start.mean or start.std):
+        logits = Logits(base, network)
     weights = dict(network.named_parameters())
-    optimiser = _optimiser(weights, recipe, start.optimiser)
-    trained: nn.Module = DistributedDataParallel(network) if team.size > 1 else network
+    optimiser = _optimiser(network, recipe, start.optimiser)
+    loss_of: nn.Module = Loss(logits, recipe.regime, len(examples))
+    if team.size > 1:
+        loss_of = DistributedDataParallel(loss_of, find_unused_parameters=start.blueprint is None)
     radius = radius_in_pixels(recipe.radius, recipe.space, examples.std)
     eps = radius / math.sqrt(math.prod(examples.geometry.shape))
     low_precision = recipe.mixed_precision and has_bfloat16(device)
@@ -134,14 +149,19 @@ def train_network(
     ):
         batches = _batches(examples, recipe, start.step, team, device)
         for step, (images, labels) in enumerate(batches, start.step + 1):
-            # Inside a caller's own autocast block, cached casts would outlive the weights' update.
-            with torch.autocast(device.type, torch.bfloat16, low_precision, cache_enabled=False):
+            with (
+                # So that Bayesian layers and dropout draw the same after a kill.
+                seeded(_seed_from(recipe.seed, step, team.rank + 1), device),
+                # Within a caller's own autocast, cached casts would outlive the weights' update.
+                torch.autocast(device.type, torch.bfloat16, low_precision, cache_enabled=False),
+            ):
                 if recipe.regime == "al":
-                    images = half_attacked(network, images, labels, eps)
-                loss = losses(recipe.regime, trained(images), labels).mean()
+                    images = half_attacked(logits, images, labels, eps)
+                loss = loss_of(images, labels)
             optimiser.zero_grad()
             loss.backward()
-            optimiser.param_groups[0]["lr"] = recipe.rate_at((step - 0.5) / start.steps)
+            for group in optimiser.param_groups:
+                group["lr"] = group["speed"] * recipe.rate_at((step - 0.5) / start.steps)
             optimiser.step()
             advance(1)
             if team.leads and (

@@ -2,14 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Self
 
 from torch import Tensor
 
+from meetsafe.bayes.layers import check_choices
 from meetsafe.models.architectures import BODIES
 
 REGIMES = ("plain", "al", "rce")
 OPTIMISERS = ("sgd", "adamw")
 SPACES = ("auto", "pixel", "normalised")
+# Ávila (2025) uses Adam, and states no schedule.
+BAYESIAN: dict[str, Any] = {
+    "epochs": 30,
+    "batch_size": 64,
+    "optimiser": "adamw",
+    "learning_rate": 1e-3,
+    "weight_decay": 0.0,
+}
+FINE_TUNING = BAYESIAN | {"epochs": 2, "learning_rate": 1e-4, "warmup": 0.1}
 
 
 def radius_in_pixels(radius: float, space: str, std: Tensor) -> float:
@@ -24,6 +35,8 @@ class Recipe:
 
     `regime` is cross-entropy ("plain"), adversarial learning with FGSM at an l2 `radius` ("al"), or
     reverse cross-entropy ("rce"). `warmup` is the share of the steps over which the rate rises.
+    `bayesian` is "last", "all" or names with commas; their deviations learn `deviation_speed` times
+    as fast as the weights. `crop` shifts each image at random by up to 4 pixels.
     """
 
     architecture: str = "resnet50"
@@ -36,12 +49,24 @@ class Recipe:
     warmup: float = 0.0
     weight_decay: float = 1e-4
     flip: bool = True
+    crop: bool = True
+    bayesian: str = ""
+    posterior: str = "mean-field"
+    prior: str = "gaussian"
+    deviation_speed: float = 1.0
     radius: float = 5.0
     space: str = "auto"
     mixed_precision: bool = True
     seed: int = 0
 
+    @classmethod
+    def usual(cls, *, fine_tuning: bool, **settings: Any) -> Self:
+        """These settings, and for the rest those that suit the job."""
+        suited = FINE_TUNING if fine_tuning else BAYESIAN if settings.get("bayesian") else {}
+        return cls(**suited | settings)
+
     def __post_init__(self) -> None:
+        check_choices(self.posterior, self.prior, None)
         named = {
             "architecture": BODIES,
             "regime": REGIMES,
@@ -51,7 +76,7 @@ class Recipe:
         for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}")
-        for name in ("width", "epochs", "batch_size", "learning_rate", "radius"):
+        for name in ("width", "epochs", "batch_size", "learning_rate", "radius", "deviation_speed"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
 
