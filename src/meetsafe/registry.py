@@ -22,6 +22,11 @@ def _trouble(default: object, value: Any, may_be_zero: bool) -> str | None:
     return None
 
 
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
 class Registry(dict[str, Callable[..., Made]]):
     """Names, each with the class or function that makes the thing from keyword options."""
 

@@ -109,7 +109,8 @@ def _recast(layer: nn.Module) -> Bayesian:
         del layer.parametrizations
         for name, value in values.items():
             layer.register_parameter(name, nn.Parameter(value.detach()))
-    layer.__class__ = _bayesian_class(layer.__class__)
+    kind: type = type(layer)
+    layer.__class__ = _bayesian_class(kind)
     assert isinstance(layer, Bayesian)
     return layer
 

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 from meetsafe.bayes.noise import normal
 from meetsafe.bayes.posteriors import POSTERIORS, MeanField, MultiplicativeFlow
 from meetsafe.bayes.priors import PRIORS
+from meetsafe.registry import check_choice
 
 
 def check_choices(posterior: str, prior: str, spread: float | None) -> None:
-    for name, value, choices in [("posterior", posterior, POSTERIORS), ("prior", prior, PRIORS)]:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    check_choice("posterior", posterior, POSTERIORS)
+    check_choice("prior", prior, PRIORS)
     if spread is not None and not 0 < spread <= 1:
         raise ValueError(f"spread must be above 0 and at most 1, not {spread}")
 
@@ -62,7 +62,7 @@ class Bayesian(nn.Module):
         return deviation.to(inputs.dtype)
 
 
-class BayesianLinear(Bayesian, nn.Linear):  # type: ignore[misc]
+class BayesianLinear(Bayesian, nn.Linear):
     """`nn.Linear`'s arguments, then `posterior`, `prior` and `spread` as `convert` takes them."""
 
     def forward(self, input: Tensor) -> Any:

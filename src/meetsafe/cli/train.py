@@ -31,9 +31,7 @@ LOADING = ("weights", "mean", "std", "size", "device")
 @click.option("--from", "base", metavar="MODEL", help="Fine-tune this model, not a new one.")
 @click.option("--weights", type=Path, metavar="FILE", help="Weights to load into that model.")
 @normalising_options
-@click.option(
-    "--bayesian", metavar="LAYERS", help="Make Bayesian: last, all, or names with commas."
-)
+@click.option("--bayesian", metavar="LAYERS", help="Make Bayesian: last, all, or NAME,NAME.")
 @click.option("--posterior", type=click.Choice(["mean-field", "mnf"]), default="mean-field")
 @click.option("--prior", type=click.Choice(["gaussian", "cauchy", "gumbel"]), default="gaussian")
 @click.option("--deviation-speed", default=1.0, help="Scales the rate for weights' deviations.")
@@ -112,11 +110,8 @@ def train(
     if own_code:
         say(f"Use it as {printable(str(base))} --weights {printable(output)}")
     if testing is not None and team().leads:
-        model = (
-            resolve_model(base, output, device)
-            if base and own_code
-            else resolve_model(output, None, device)
-        )
+        name, weights = (base, output) if base and own_code else (output, None)
+        model = resolve_model(name, weights, device)
         say(f"Test accuracy: {describe(accuracy_on(model, testing))}")
 
 

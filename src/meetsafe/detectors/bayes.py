@@ -7,6 +7,7 @@ from meetsafe.classifier.layers import LOGITS
 from meetsafe.detectors.base import Detector
 from meetsafe.heads.linear import Logistic
 from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.registry import check_choice
 from meetsafe.signals.base import Signal
 from meetsafe.signals.bayes_distance import AUTO, BayesDistance
 from meetsafe.signals.hidden_units import Layers
@@ -46,8 +47,7 @@ def bayes(
         margin: Also flag a low margin. Least-norm attacks stay close to the clean features.
         key: A secret phrase for the draws. Give one if your clean images are public.
     """
-    if head not in HEADS:
-        raise ValueError(f"head must be one of {', '.join(HEADS)}, not {head!r}")
+    check_choice("head", head, HEADS)
     features = ([layer] if isinstance(layer, str) else list(layer)) or [LOGITS]
     sizes = passes, components, references
     signals: list[Signal] = [

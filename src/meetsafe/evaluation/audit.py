@@ -16,6 +16,7 @@ from meetsafe.evaluation.trials import EFFORTS, trials
 from meetsafe.feedback import short_list, warn
 from meetsafe.guard.core import Guard
 from meetsafe.guard.split import Distinct
+from meetsafe.registry import check_choice
 from meetsafe.storage import PathLike, tensor_digest
 from meetsafe.team import Team
 
@@ -31,8 +32,7 @@ class Settings:
     exact: bool
 
     def __post_init__(self) -> None:
-        if self.effort not in EFFORTS:
-            raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}")
+        check_choice("effort", self.effort, EFFORTS)
         if self.count is not None and (not isinstance(self.count, int) or self.count < 1):
             raise ValueError(f"count must be a whole number of at least 1, not {self.count!r}")
         if not self.budget.bounded or self.budget.eps * 255 < 0.99:

@@ -30,7 +30,7 @@ def energy(first: Tensor, second: Tensor) -> Tensor:
     across = apart.unflatten(-1, (-1, length)).sum(-1).mT
     ranks = 2 * torch.arange(length, dtype=first.dtype, device=first.device) - length + 1
     halved = across - (first @ ranks)[..., None] - (second @ ranks)[..., None, :]
-    return (2 * halved).clamp(min=1e-30).sqrt() / length
+    return torch.sqrt((2 * halved).clamp(min=1e-30)) / length
 
 
 DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -14,6 +14,7 @@ from meetsafe.classifier import Classifier, Trace
 from meetsafe.classifier.identity import revision
 from meetsafe.data.hashes import image_hashes
 from meetsafe.ops.distances import DISTANCES
+from meetsafe.registry import check_choice
 from meetsafe.signals.base import Lesson, Signal
 from meetsafe.signals.class_references import REDUCTIONS, ClassReferences
 from meetsafe.signals.keyed import Key
@@ -55,12 +56,8 @@ class BayesDistance(Signal):
     ) -> None:
         super().__init__()
         check_choices(posterior, "gaussian", spread)
-        for name, value, known in [
-            ("distance", distance, DISTANCES),
-            ("reduce", reduce, REDUCTIONS),
-        ]:
-            if value not in known:
-                raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}")
+        check_choice("distance", distance, DISTANCES)
+        check_choice("reduce", reduce, REDUCTIONS)
         if passes > MAX_PASSES:
             raise ValueError(f"passes must be at most {MAX_PASSES:,}, not {passes:,}")
         self.features, self.taps = list(features), list(taps)

@@ -123,7 +123,7 @@ def train_network(
         return
     logits = network.to(device).train().requires_grad_()
     if base is None or start.blueprint is not None:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
     if base is not None and (start.blueprint is None or start.mean or start.std):
         logits = Logits(base, network)
     weights = dict(network.named_parameters())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meetsafe.bayes.layers import check_choices
 from meetsafe.models.architectures import BODIES
+from meetsafe.registry import check_choice
 
 REGIMES = ("plain", "al", "rce")
 OPTIMISERS = ("sgd", "adamw")
@@ -74,8 +75,7 @@ class Recipe:
             "optimiser": OPTIMISERS,
         }
         for name, choices in named.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}")
+            check_choice(name, getattr(self, name), choices)
         for name in ("width", "epochs", "batch_size", "learning_rate", "radius", "deviation_speed"):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")

@@ -33,7 +33,7 @@ def starting_point(
             raise ValueError(
                 f"{path}: was trained with other settings or data; choose another name"
             )
-        return stored, stored.network(base and copy.deepcopy(base.module))
+        return stored, stored.network(None if base is None else copy.deepcopy(base.module))
     model = _untrained(examples, recipe) if base is None else base.model
     network = _with_bayesian_layers(model.module, recipe, None if base is None else SPREAD)
     earlier = [] if model.trained_on is None else [model.trained_on]
