@@ -8,8 +8,8 @@ import pytest
 import torch
 from helpers import ONE_THREAD, TORCHRUN
 
-from meetsafe.reproduce.results import Results
-from meetsafe.reproduce.scales import PAPER, Setup
+from meetsafe.reproduce.stenhuis.results import Results
+from meetsafe.reproduce.stenhuis.scales import PAPER, Setup
 
 PLUGIN = Path(__file__).parents[2] / "examples" / "plugin.py"
 SMOKE = ["-m", "meetsafe", "--plugin", PLUGIN, "reproduce", "meetsafe", "--scale", "smoke", "-o"]

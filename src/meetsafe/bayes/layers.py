@@ -62,7 +62,7 @@ class Bayesian(nn.Module):
         return deviation.to(inputs.dtype)
 
 
-class BayesianLinear(Bayesian, nn.Linear):
+class BayesianLinear(Bayesian, nn.Linear):  # type: ignore[misc]
     """`nn.Linear`'s arguments, then `posterior`, `prior` and `spread` as `convert` takes them."""
 
     def forward(self, input: Tensor) -> Any:
@@ -79,7 +79,7 @@ class BayesianLinear(Bayesian, nn.Linear):
         return mean + self._deviation(F.linear, rows) * noise
 
 
-class BayesianConv2d(Bayesian, nn.Conv2d):  # type: ignore[misc]
+class BayesianConv2d(Bayesian, nn.Conv2d):
     """`nn.Conv2d`'s arguments, then `posterior`, `prior` and `spread` as `convert` takes them."""
 
     def forward(self, input: Tensor) -> Any:

@@ -1,1 +1,1 @@
-"""Rerunning Stenhuis et al. (2025). `published/` holds the figures of their tables."""
+"""Rerunning the two papers, with our figures beside theirs."""

@@ -112,7 +112,7 @@ class BayesDistance(Signal):
         labels, *columns = (
             torch.cat(parts, parts[0].ndim // 2) for parts in zip(*found, strict=True)
         )
-        for references, features in zip(self._references, columns, strict=True):
+        for references, features in zip(self.per_feature, columns, strict=True):
             # An image with no finite features is named when the head or calibration meets it.
             usable = features.isfinite().all(2).all(0)
             sizes = classifier.classes.count, self.components, self.references
@@ -124,12 +124,12 @@ class BayesDistance(Signal):
         return self._plan(classifier).read(images, trace, key, self.passes)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        pairs = zip(self._references, self.read(images, trace, classifier), strict=True)
+        pairs = zip(self.per_feature, self.read(images, trace, classifier), strict=True)
         columns = [each(found, trace.label, self.distance, self.reduce) for each, found in pairs]
         return torch.stack(columns, 1)
 
     @property
-    def _references(self) -> list[ClassReferences]:
+    def per_feature(self) -> list[ClassReferences]:
         return [each for each in self.clean if isinstance(each, ClassReferences)]
 
     def _first_key(self, lesson: Lesson) -> Key:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -35,6 +35,10 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        pixels, labels, hashes = self.pixels[rows], self.labels[rows], self.hashes[rows]
+        return replace(self, pixels=pixels, labels=labels, hashes=hashes)
 
     @classmethod
     def read(cls, data: Labelled, size: int | tuple[int, int] | None = None) -> Self:

@@ -8,8 +8,8 @@ import torch
 
 from meetsafe.evaluation.metrics import Rate, auroc, rate, roc
 from meetsafe.evaluation.runs import Cell
-from meetsafe.reproduce.cells import ALARM_RATE, CLEAN
-from meetsafe.reproduce.scales import Setup
+from meetsafe.reproduce.stenhuis.cells import ALARM_RATE, CLEAN
+from meetsafe.reproduce.stenhuis.scales import Setup
 
 WHITE_BOX = ("cw-white", "adaptive")
 # An attack with fewer successes than this says too little to be a detector's worst.

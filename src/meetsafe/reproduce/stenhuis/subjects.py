@@ -20,7 +20,7 @@ from meetsafe.data.sources import ArraySource
 from meetsafe.evaluation.runs import Run
 from meetsafe.guard.split import Distinct
 from meetsafe.ops.squeezers import to_bytes
-from meetsafe.reproduce.scales import Scale, Setup
+from meetsafe.reproduce.stenhuis.scales import Scale, Setup
 from meetsafe.storage import tensor_digest
 from meetsafe.training.examples import Examples
 from meetsafe.training.loop import train_network

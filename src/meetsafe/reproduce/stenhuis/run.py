@@ -1,50 +1,29 @@
 """From data sets to the report."""
 
-import json
-from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
-from meetsafe import __version__
 from meetsafe.classifier import plain_mode
 from meetsafe.detectors.registry import DETECTORS
-from meetsafe.evaluation.charts import data_url, rendered
 from meetsafe.evaluation.runs import Cell, Run
-from meetsafe.feedback import no_display, progress, progress_display
-from meetsafe.reproduce.cells import Cells, timing
-from meetsafe.reproduce.entrants import detectors
-from meetsafe.reproduce.figures import figures
-from meetsafe.reproduce.results import Results
-from meetsafe.reproduce.scales import Scale, Setup
-from meetsafe.reproduce.subjects import Subjects
-from meetsafe.reproduce.tables import tables
-from meetsafe.storage import write_atomically
+from meetsafe.reproduce.report import write_report
+from meetsafe.reproduce.stages import stage
+from meetsafe.reproduce.stenhuis.cells import Cells, timing
+from meetsafe.reproduce.stenhuis.entrants import detectors
+from meetsafe.reproduce.stenhuis.figures import figures
+from meetsafe.reproduce.stenhuis.results import Results
+from meetsafe.reproduce.stenhuis.scales import SCALES, Scale, Setup
+from meetsafe.reproduce.stenhuis.subjects import Subjects
+from meetsafe.reproduce.stenhuis.tables import tables
 from meetsafe.team import ALONE, Team
 
-Unit = TypeVar("Unit")
-Done = TypeVar("Done")
-
-FORMAT_VERSION = 1
-
-
-def _stage(
-    team: Team, title: str, work: Callable[[Unit], Done], units: Sequence[Unit]
-) -> dict[Unit, Done]:
-    """Share the units out under one progress bar, in place of the many bars within them."""
-    with progress(title, len(units)) as advance:
-
-        def quietly(unit: Unit) -> Done:
-            display = progress_display.set(no_display)
-            try:
-                return work(unit)
-            finally:
-                progress_display.reset(display)
-                advance(team.size)
-
-        return dict(zip(units, team.share(quietly, units), strict=True))
+INTRODUCTION = (
+    "Stenhuis et al. (2025), with our detectors and adaptive attack added. Rows name the paper's "
+    "models. A row's regime is best where each detector takes whichever of al and rce suits it "
+    "better on DeepFool."
+)
 
 
 def _needs_white_box(results: Results, setup: Setup, name: str) -> bool:
@@ -63,15 +42,15 @@ def measure(scale: Scale, subjects: Subjects, run: Run) -> Results:
         for split in ("train", "test"):
             subjects.data(name, split)
     team.gather(None)
-    _stage(team, "Training models", subjects.train, setups)
-    results.models = _stage(team, "Profiling models", lambda setup: cells(setup).model(), setups)
+    stage(team, "Training models", subjects.train, setups)
+    results.models = stage(team, "Profiling models", lambda setup: cells(setup).model(), setups)
     attacks = [(setup, name) for setup in setups for name in cells(setup).attacks()]
-    _stage(team, "Grey-box attacks", lambda unit: len(cells(unit[0]).attacked(unit[1])), attacks)
+    stage(team, "Grey-box attacks", lambda unit: len(cells(unit[0]).attacked(unit[1])), attacks)
     pairs = [(setup, name) for setup in setups for name in detectors(setup)]
-    results.verdicts = _stage(
+    results.verdicts = stage(
         team, "Detectors", lambda unit: cells(unit[0]).scores(detectors(unit[0])[unit[1]]), pairs
     )
-    white_box = _stage(
+    white_box = stage(
         team,
         "White-box attacks",
         lambda unit: cells(unit[0]).white_box(detectors(unit[0])[unit[1]]),
@@ -86,13 +65,13 @@ def measure(scale: Scale, subjects: Subjects, run: Run) -> Results:
             settings = {"timed": shape, "scale": scale.name, "device": subjects.device.type}
             return run.cell(settings, partial(timing, scale, subjects.device, *shape))
 
-        cells_by_shape = _stage(ALONE, "Timing", timed, scale.timed)
+        cells_by_shape = stage(ALONE, "Timing", timed, scale.timed)
         results.timings = {c * side**2: cell for (c, side), cell in cells_by_shape.items()}
     return results
 
 
 def reproduce(
-    scale: Scale,
+    scale_name: str,
     output: Path,
     data_dir: Path,
     space: str,
@@ -101,7 +80,7 @@ def reproduce(
     team: Team,
 ) -> None:
     """Write report.html, tables.md and results.json. `work` keeps every model, guard and cell."""
-    run = Run(output / "work", {"paper": "meetsafe"}, seed, team)
+    scale, run = SCALES[scale_name], Run(output / "work", {"paper": "meetsafe"}, seed, team)
     subjects = Subjects(scale, run, data_dir, space, device)
     results = measure(scale, subjects, run)
     if not team.leads:
@@ -112,21 +91,9 @@ def reproduce(
         *scale.departures,
         f"The l2 radius of 5 (--space {space}) is, in pixels, {in_pixels}.",
     ]
-    about = {"release": __version__, "scale": scale.name, "seed": seed, "departures": departures}
-    made = [table for table in tables(results) if table.rows]
-    charts = [(caption, data_url("svg+xml", drawing)) for caption, drawing in figures(results)]
-    summary = {
-        "format_version": FORMAT_VERSION,
-        **about,
-        "radii": radii,
-        "cells": list(results.records()),
-        "timings": {
-            n: {k: float(v) for k, v in cell.items()} for n, cell in results.timings.items()
-        },
-    }
-    for name, text in {
-        "report.html": rendered("reproduction.html", **about, tables=made, charts=charts),
-        "tables.md": "\n".join(table.markdown() for table in made),
-        "results.json": json.dumps(summary, indent=1, allow_nan=False),
-    }.items():
-        write_atomically(output / name, text.encode())
+    about = {"paper": "MeetSafe", "introduction": INTRODUCTION, "scale": scale.name, "seed": seed}
+    timings = {n: {k: float(v) for k, v in cell.items()} for n, cell in results.timings.items()}
+    summary = {"radii": radii, "cells": list(results.records()), "timings": timings}
+    write_report(
+        output, about | {"departures": departures}, tables(results), figures(results), summary
+    )

@@ -1,46 +1,23 @@
 """Our cells beside the published ones."""
 
-import csv
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 from meetsafe.detectors.registry import DETECTORS
-from meetsafe.reproduce.cells import CLEAN
-from meetsafe.reproduce.entrants import ABLATED, NEIGHBOURS, with_neighbours
-from meetsafe.reproduce.results import WHITE_BOX, Results
-from meetsafe.reproduce.scales import Setup
+from meetsafe.reproduce.report import Table, beside, published_rows
+from meetsafe.reproduce.stenhuis.cells import CLEAN
+from meetsafe.reproduce.stenhuis.entrants import ABLATED, NEIGHBOURS, with_neighbours
+from meetsafe.reproduce.stenhuis.results import WHITE_BOX, Results
+from meetsafe.reproduce.stenhuis.scales import Setup
 
-PUBLISHED = Path(__file__).with_name("published")
 ACCURACY = "Detection accuracy, with the paper's in brackets."
 
 # From a model, a row's attack and a column's name.
 Measure = Callable[[Setup, str, str], float | None]
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    note: str
-    headings: list[str]
-    rows: list[list[str]]
-
-    def markdown(self) -> str:
-        lines = [self.headings, ["---"] * len(self.headings), *self.rows]
-        body = (
-            "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
-        )
-        return "\n".join([f"### {self.title}", "", self.note, "", *body, ""])
-
-
-def _beside(ours: float | None, published: str = "") -> str:
-    return ("-" if ours is None else f"{ours:.3f}") + (f" ({published})" if published else "")
-
-
 def _published(name: str, title: str, note: str, measure: Measure, extra: list[str]) -> Table:
     """A published table's rows that were run. Its value columns are headed `kind=name`."""
-    with (PUBLISHED / f"{name}.csv").open(encoding="utf-8") as file:
-        lines = list(csv.DictReader(file))
+    lines = published_rows(__file__, name)
     keys = [key for key in lines[0] if "=" not in key]
     columns = {key.partition("=")[2]: key for key in lines[0] if "=" in key}
     columns |= {column: "" for column in extra if column not in columns}
@@ -53,7 +30,7 @@ def _published(name: str, title: str, note: str, measure: Measure, extra: list[s
                 # The adaptive attack is ours, so the paper has no figure for it.
                 theirs = line if each == attack else {}
                 cells = [
-                    _beside(ours[column], theirs.get(key, "")) for column, key in columns.items()
+                    beside(ours[column], theirs.get(key, "")) for column, key in columns.items()
                 ]
                 rows.append([(line | {"attack": each})[key] for key in keys] + cells)
     return Table(title, note, [*keys, *columns], rows)
@@ -96,7 +73,7 @@ def _neighbours(results: Results) -> Table:
             attack,
             name,
             *(
-                _beside(results.accuracy(ABLATED, with_neighbours(name, k), attack))
+                beside(results.accuracy(ABLATED, with_neighbours(name, k), attack))
                 for k in NEIGHBOURS
             ),
         ]

@@ -15,8 +15,8 @@ from meetsafe.attacks.fgsm import Fgsm
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.detectors.base import Detector
 from meetsafe.detectors.registry import DETECTORS
-from meetsafe.reproduce.scales import Scale, Setup
-from meetsafe.reproduce.subjects import Subject
+from meetsafe.reproduce.stenhuis.scales import Scale, Setup
+from meetsafe.reproduce.stenhuis.subjects import Subject
 
 NEIGHBOURS = (2, 4, 8, 16, 32)
 ABLATED = Setup("cifar10", "resnet50", "rce")

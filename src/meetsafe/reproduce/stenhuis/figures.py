@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from meetsafe.evaluation.charts import BLUE, GREEN, GREY, RED, new_axes, svg
 from meetsafe.evaluation.metrics import roc
-from meetsafe.reproduce.cells import CLEAN
-from meetsafe.reproduce.entrants import ABLATED
-from meetsafe.reproduce.results import Results
+from meetsafe.reproduce.stenhuis.cells import CLEAN
+from meetsafe.reproduce.stenhuis.entrants import ABLATED
+from meetsafe.reproduce.stenhuis.results import Results
 
 SIZE = 5.6, 3.6
 STYLES = {"plain": "-", "al": "--", "rce": ":"}

@@ -1,0 +1,1 @@
+"""Ávila (2025): Bayesian layers."""

@@ -1,0 +1,27 @@
+"""Sharing out one stage of a reproduction."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from meetsafe.feedback import no_display, progress, progress_display
+from meetsafe.team import Team
+
+Unit = TypeVar("Unit")
+Done = TypeVar("Done")
+
+
+def stage(
+    team: Team, title: str, work: Callable[[Unit], Done], units: Sequence[Unit]
+) -> dict[Unit, Done]:
+    """Share the units out under one progress bar, in place of the many bars within them."""
+    with progress(title, len(units)) as advance:
+
+        def quietly(unit: Unit) -> Done:
+            display = progress_display.set(no_display)
+            try:
+                return work(unit)
+            finally:
+                progress_display.reset(display)
+                advance(team.size)
+
+        return dict(zip(units, team.share(quietly, units), strict=True))

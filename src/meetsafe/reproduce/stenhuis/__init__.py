@@ -1,0 +1,1 @@
+"""Stenhuis et al. (2025): MeetSafe."""
