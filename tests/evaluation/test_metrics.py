@@ -4,8 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.calibration import calibration_curve
 
 from meetsafe.evaluation.metrics import auroc, rate
+from meetsafe.evaluation.reliability import reliability
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=300))
@@ -30,3 +32,21 @@ def test_the_auroc_interval_covers_the_truth():
     draws, truth = np.random.default_rng(0).normal(size=(300, 2, 50)), stats.norm.cdf(1.5 / 2**0.5)
     found = [auroc(torch.tensor(clean), torch.tensor(attacked + 1.5)) for clean, attacked in draws]
     assert 0.92 < np.mean([area["low"] <= truth <= area["high"] for area in found]) < 0.995
+
+
+def test_calibration_errors_by_hand():
+    shares = torch.tensor([[0.5, 0.5], [0.9, 0.1], [0.1, 0.9], [1.0, 0.0]])
+    found = reliability(shares.log(), torch.tensor([False, True, False, True]))
+    entropy = stats.entropy([0.9, 0.1], base=2)
+    assert found["ece"]["error"] == pytest.approx((0.5 + 2 * 0.4 + 0) / 4)
+    assert found["uce"]["error"] == pytest.approx((0 + 2 * (0.5 - entropy) + 0) / 4, abs=1e-6)
+
+
+def test_a_calibrated_model_has_little_error_and_scikit_learns_bins():
+    draws = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(20_000, 5, generator=draws, dtype=torch.float64)
+    correct = logits.argmax(1) == torch.multinomial(logits.softmax(1), 1, generator=draws)[:, 0]
+    found = reliability(logits, correct)["ece"]
+    curve = calibration_curve(correct, logits.softmax(1).amax(1), n_bins=15)
+    assert np.allclose([[b[k] for b in found["bins"]] for k in ("observed", "claimed")], curve)
+    assert found["error"] < 0.01 < 0.1 < reliability(3 * logits, correct)["ece"]["error"]

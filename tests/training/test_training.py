@@ -41,7 +41,12 @@ def checkpoint(examples, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "oracle"), [("resnet18", "resnet18"), ("resnet50", "resnet50"), ("vgg13", "vgg13_bn")]
+    ("name", "oracle"),
+    [
+        ("resnet18", "resnet18"),
+        ("resnet50", "resnet50"),
+        *((f"vgg{n}", f"vgg{n}_bn") for n in (13, 16, 19)),
+    ],
 )
 def test_convolutions_are_torchvisions_but_for_the_stem(name, oracle):
     def shapes(net):
