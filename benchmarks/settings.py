@@ -1,6 +1,8 @@
 """The model and data that a benchmark runs on, from its command line."""
 
 import argparse
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +67,15 @@ def setting(arguments: argparse.Namespace) -> Setting:
 
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def compare(
+    title: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 7
+) -> None:
+    """A row with the peer's time, ours and their ratio: each the best of rounds taken in turn."""
+    times = [[timeit.timeit(work, number=1) for work in (ours, peer)] for _ in range(rounds)]
+    own, other = map(min, zip(*times, strict=True))
+    print_row(title, f"{1000 * other:.1f}", f"{1000 * own:.1f}", f"{other / own:.2f}x")
 
 
 def print_header(*cells: object) -> None:

@@ -1,23 +1,15 @@
 """Neighbour scoring beside scikit-learn's, and BRISQUE features beside piq's, on the same data."""
 
-import timeit
-
 import torch
 from piq.brisque import _natural_scene_statistics
 from piq.functional import imresize, rgb2yiq
-from settings import parser, print_header, print_row, setting
+from settings import compare, parser, print_header, setting
 from sklearn.neighbors import LocalOutlierFactor
 
 from meetsafe.ops.brisque import brisque_features
 from meetsafe.ops.neighbours import k_distances, outlier_factor, reference_densities
 
 NEIGHBOURS, UNITS = 8, 10
-
-
-def compare(title, ours, peer):
-    """Each time is the best of seven."""
-    own, other = (min(timeit.repeat(work, number=1, repeat=7)) for work in (ours, peer))
-    print_row(title, f"{1000 * other:.1f}", f"{1000 * own:.1f}", f"{other / own:.1f}x")
 
 
 def neighbours(references, queries):

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 from torch import distributions as D
 from torch.nn import functional as F
 
-from meetsafe.bayes import BayesianConv2d, BayesianLinear
+from meetsafe.bayes import BayesianConv2d, BayesianLinear, sample
 from meetsafe.bayes.flows import Flow
 from meetsafe.bayes.priors import PRIORS
 
@@ -65,7 +65,7 @@ def test_the_flows_log_determinant_is_its_jacobians(length):
 
 def test_the_flows_density_integrates_to_one():
     posterior = shaken(BayesianLinear(2, 1, posterior="mnf").posterior)
-    scales, log_density = posterior.scales(200_000)
+    scales, log_density = posterior.scales_and_log_densities(200_000)
     centre, spread = scales.mean(0), scales.std(0)
     other = D.Normal(centre, spread / 2).log_prob(scales).sum(1)
     assert float((other - log_density).exp().mean()) == pytest.approx(1, abs=0.02)
@@ -82,7 +82,7 @@ def test_outputs_have_the_moments_of_explicitly_drawn_weights(kind, posterior):
     own, count = shaken(layer, 0.1).posterior, 4000
     weight, bias = (F.softplus(rho).clamp(max=own.cap) for rho in (own.weight_rho, own.bias_rho))
     explicit = []
-    for z in own.scales(count)[0] if posterior == "mnf" else torch.ones(count, 1):
+    for z in own.scales(count) if posterior == "mnf" else torch.ones(count, 1):
         mean = layer.weight * (z if kind == "dense" else z.view(-1, 1, 1, 1))
         offset = layer.bias * (1 if kind == "dense" else z)
         explicit.append(apply(image, torch.normal(mean, weight), torch.normal(offset, bias)))
@@ -93,6 +93,16 @@ def test_outputs_have_the_moments_of_explicitly_drawn_weights(kind, posterior):
     spread, centre = torch.std_mean(torch.cat(explicit), 0)
     assert ((found.mean(0) - centre).abs() < 0.1 * spread).all()
     assert torch.allclose(found.std(0), spread, rtol=0.08)
+
+
+def test_passes_that_share_one_long_draw_are_exact_and_uncorrelated():
+    layer = BayesianConv2d(32, 16, 3, bias=False, spread=0.5).requires_grad_(False)
+    image = torch.ones(1, 32, 3, 3)
+    deviation = float(layer.posterior.deviations()[0].norm())
+    # The sum of all weights is where overlapping windows would show most.
+    sums = torch.stack([sample(layer, image, 4).sum((1, 2, 3, 4)) for _ in range(1500)])
+    assert stats.kstest((sums[:, 3] - layer.weight.sum()) / deviation, "norm").pvalue > 0.01
+    assert torch.allclose(sums.T.corrcoef(), torch.eye(4), atol=0.09)
 
 
 def test_with_z_at_one_a_flow_layer_is_mean_field():
@@ -108,7 +118,7 @@ def test_the_bound_is_above_the_integrated_kl_and_can_be_made_tight():
     layer = BayesianLinear(1, 1, bias=False, posterior="mnf", spread=0.5)
     layer.weight.data.fill_(0.8)
     layer.posterior.weight_rho.data.fill_(0)
-    scales = layer.posterior.scales(4000)[0].detach().numpy()
+    scales = layer.posterior.scales(4000).detach().numpy()
     grid = np.linspace(-6, 7, 1000)
     density = stats.norm.pdf(grid, 0.8 * scales, math.log(2)).mean(0)
     exact = np.trapezoid(density * (np.log(density) - stats.norm.logpdf(grid)), grid)

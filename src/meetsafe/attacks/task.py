@@ -57,6 +57,7 @@ class Task:
     def unguarded(self) -> Self:
         return replace(self, objective=Unguarded(self.objective.classifier), clearance=0.0)
 
+    @torch.no_grad()
     def as_searched(self) -> Self:
         """The task with only what the attacker knows."""
         if self.key_known or not self.objective.keyed:

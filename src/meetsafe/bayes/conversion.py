@@ -14,7 +14,7 @@ from meetsafe.bayes.layers import Bayesian, BayesianConv2d, BayesianLinear, chec
 from meetsafe.feedback import first_line, short_list
 from meetsafe.randomness import seeded
 
-SPREAD = 0.05
+SPREAD = 0.02
 
 
 def convert(

@@ -73,7 +73,7 @@ class BayesianLinear(Bayesian, nn.Linear):  # type: ignore[misc]
         """Independent draws of each row's outputs, shaped (count, N, outputs)."""
         scaled = rows
         if isinstance(self.posterior, MultiplicativeFlow):
-            scaled = rows * self.posterior.scales(count, len(rows))[0]
+            scaled = rows * self.posterior.scales(count, len(rows))
         mean = F.linear(scaled, self.weight, self.bias)
         noise = normal((count, len(rows), self.out_features), mean, image_axis=1)
         return mean + self._deviation(F.linear, rows) * noise
@@ -85,7 +85,7 @@ class BayesianConv2d(Bayesian, nn.Conv2d):
     def forward(self, input: Tensor) -> Any:
         if not isinstance(self.posterior, MultiplicativeFlow) or input.ndim != 4:
             return super().forward(input)
-        scales = self.posterior.scales(len(input))[0][..., None, None]
+        scales = self.posterior.scales(len(input))[..., None, None]
         mean = self._conv_forward(input, self.weight, self.bias) * scales
         # Drawn channels-last, as the maps are wherever speed matters.
         noise = normal(mean.movedim(1, -1).shape, mean, image_axis=0).movedim(-1, 1)

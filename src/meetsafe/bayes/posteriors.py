@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meetsafe.bayes.flows import Flow
-from meetsafe.bayes.noise import normal
+from meetsafe.bayes.noise import normal, once, perturbed
 from meetsafe.bayes.priors import PRIORS, gaussian
 
 SCALE_HIDDEN, AUXILIARY_HIDDEN = 50, 100
@@ -45,6 +45,9 @@ class MeanField(nn.Module):
 
     def deviations(self) -> tuple[Tensor, Tensor | None]:
         """Of the weights, and of the biases."""
+        return once(self, self._deviations)
+
+    def _deviations(self) -> tuple[Tensor, Tensor | None]:
         bias = None if self.bias_rho is None else F.softplus(self.bias_rho).clamp(max=self.cap)
         return F.softplus(self.weight_rho).clamp(max=self.cap), bias
 
@@ -56,7 +59,7 @@ class MeanField(nn.Module):
         (weight, bias), (deviation, bias_deviation) = self.means(weight, bias), self.deviations()
         if bias is not None and bias_deviation is not None:
             bias = torch.addcmul(bias, bias_deviation, normal(bias.shape, bias))
-        return torch.addcmul(weight, deviation, normal(weight.shape, weight)), bias
+        return perturbed(weight, deviation, self), bias
 
     def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Summed over the layer. Biases always have the Gaussian prior."""
@@ -88,13 +91,18 @@ class MultiplicativeFlow(MeanField):
             nn.Parameter(torch.randn(length) / length**0.5) for _ in range(3)
         )
 
-    def scales(self, *shape: int) -> tuple[Tensor, Tensor]:
-        """Draws of z and their log-densities. The last of `shape`, if any, counts images."""
-        deviation = F.softplus(self.scale_rho)
-        noise = normal((*shape, len(deviation)), deviation, len(shape) - 1)
-        start = self.scale_mean + deviation * noise
-        scales, log_determinant = self.flow.transform(start)
-        return scales, _log_normal(start, self.scale_mean, deviation) - log_determinant
+    def scales(self, *shape: int) -> Tensor:
+        """Draws of z. The last of `shape`, if any, counts images."""
+        return self.flow.transform(self._starts(shape))[0]
+
+    def scales_and_log_densities(self, *shape: int) -> tuple[Tensor, Tensor]:
+        scales, log_determinant = self.flow.transform(starts := self._starts(shape))
+        log_density = _log_normal(starts, self.scale_mean, F.softplus(self.scale_rho))
+        return scales, log_density - log_determinant
+
+    def _starts(self, shape: tuple[int, ...]) -> Tensor:
+        noise = normal((*shape, len(self.scale_mean)), self.scale_mean, len(shape) - 1)
+        return torch.addcmul(self.scale_mean, F.softplus(self.scale_rho), noise)
 
     def _scaled(
         self, weight: Tensor, bias: Tensor | None, scales: Tensor
@@ -104,11 +112,11 @@ class MultiplicativeFlow(MeanField):
         return weight * scales.view(-1, 1, 1, 1), None if bias is None else bias * scales
 
     def means(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self._scaled(weight, bias, self.scales()[0])
+        return self._scaled(weight, bias, self.scales())
 
     def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         """One draw of an upper bound, which an auxiliary posterior r(z | W) makes tractable."""
-        scales, log_q = self.scales()
+        scales, log_q = self.scales_and_log_densities()
         weight, bias = self._scaled(weight, bias, scales)
         drawn = torch.addcmul(weight, self.deviations()[0], normal(weight.shape, weight))
         gist = (self.summary @ drawn.movedim(self.axis, 0).flatten(1)).tanh().mean()

@@ -1,25 +1,32 @@
 """Many passes through a Bayesian model."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from meetsafe.bayes.layers import BayesianLinear, bayesian_layers
+from meetsafe.bayes.noise import many_passes
+from meetsafe.ops.layout import CHANNELS_LAST_BATCH, channels_last
 
 
 def sample(model: nn.Module, images: Tensor, passes: int = 20) -> Tensor:
-    """The model's outputs over independent passes, shaped (passes, N, classes).
+    """The model's outputs over fresh passes, shaped (passes, N, classes).
 
     Predict with `.softmax(-1).mean(0)`. If only the last layer is Bayesian, the rest runs once.
     """
     if passes < 1:
         raise ValueError(f"passes must be at least 1, not {passes}")
+    if images.ndim == 4 and len(images) >= CHANNELS_LAST_BATCH:
+        # `.view` on a feature map fails in the faster layout.
+        with suppress(RuntimeError):
+            return repeated(model, lambda: model(channels_last(images)), passes)
     return repeated(model, lambda: model(images.clone()), passes)
 
 
+@many_passes()
 def repeated(model: nn.Module, run: Callable[[], Tensor], passes: int) -> Tensor:
     """What `run` gives, stacked over passes. It is called once if that is enough."""
     layers, calls = list(bayesian_layers(model).values()), []

@@ -23,14 +23,13 @@ from meetsafe.data.labels import Classes
 from meetsafe.data.sources import Source
 from meetsafe.feedback import progress
 from meetsafe.models.model import Model
+from meetsafe.ops.layout import CHANNELS_LAST_BATCH, channels_last
 from meetsafe.randomness import seeded
 
 NOT_FINITE = "the model's output for it is NaN or infinite"
 
 PROBE_IMAGES = 3
 MAX_BATCH = 256
-# Channels-last input makes each call convert the weights, which fewer images do not repay.
-CHANNELS_LAST_BATCH = 4
 # Pixel values in a batch: on a CPU, larger ones fall out of cache and run slower.
 CPU_BATCH_VALUES, GPU_BATCH_VALUES = 400_000, 10_000_000
 
@@ -298,11 +297,6 @@ class Classifier:
 
     def seeded(self, seed: int | None = None) -> AbstractContextManager[None]:
         return seeded(self.seed if seed is None else seed, self.device)
-
-
-def channels_last(images: Tensor) -> Tensor:
-    # `contiguous` would leave a one-channel batch with strides that read as channels-first.
-    return images.clone(memory_format=torch.channels_last)
 
 
 def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from meetsafe.classifier.core import Classifier, agree, channels_last
+from meetsafe.classifier.core import Classifier, agree
 from meetsafe.classifier.layers import LOGITS
+from meetsafe.ops.layout import channels_last
 
 # Below this many weights, casting costs more than bfloat16 saves.
 MIN_WEIGHTS_FOR_BFLOAT16 = 50_000
