@@ -20,7 +20,7 @@ def saved(guard, tmp_path):
     return path
 
 
-@pytest.mark.parametrize("name", ["default", "meetsafe"])
+@pytest.mark.parametrize("name", ["default", "meetsafe", "bayes"])
 def test_files_of_format_1_score_as_they_did(model, fresh, name):
     verdict = meetsafe.load(FIXTURES / f"format-1-{name}.safetensors", model)(fresh[:10])
     expected = json.loads((FIXTURES / "format-1-scores.json").read_text())[name]

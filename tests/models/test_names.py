@@ -135,6 +135,12 @@ def test_timm_models_bring_their_preprocessing_and_take_fine_tuned_weights(tmp_p
     assert torch.allclose(found, net(transform(picture(PHOTO[0]))[None]), atol=1e-5)
 
 
+def test_timms_class_names_are_short_and_carry_their_wordnet_id(monkeypatch):
+    build = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: build(name))
+    assert resolve_model("timm:test_resnet").class_names[0] == "tench, Tinca tinca, n01440764"
+
+
 def test_torchvision_models_bring_their_preprocessing(tmp_path):
     net = torchvision.models.resnet18().eval()
     torch.save(net.state_dict(), weights := tmp_path / "w.pt")
