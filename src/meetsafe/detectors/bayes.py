@@ -9,7 +9,7 @@ from meetsafe.heads.linear import Logistic
 from meetsafe.heads.tail_maximum import TailMaximum
 from meetsafe.registry import check_choice
 from meetsafe.signals.base import Signal
-from meetsafe.signals.bayes_distance import AUTO, BayesDistance
+from meetsafe.signals.bayes_distance import AUTO, EARLY, BayesDistance
 from meetsafe.signals.hidden_units import Layers
 from meetsafe.signals.margin import LowMargin
 
@@ -33,7 +33,8 @@ def bayes(
     """How far an image's features, over keyed passes, lie from its predicted class's clean ones.
 
     Args:
-        layer: The features, each with its own distance: "logits" (the default), "conv" or names.
+        layer: The features, each with its own distance: "early", "conv", "logits" or layers' names.
+            By default, "early" and "logits".
         bayesian: The layers that a copy makes Bayesian: "last", "all" or names. "own" takes the
             model's own Bayesian layers, "auto" those or else the last, and "none" draws nothing.
         posterior: As for `bayes.convert`.
@@ -48,7 +49,7 @@ def bayes(
         key: A secret phrase for the draws. Give one if your clean images are public.
     """
     check_choice("head", head, HEADS)
-    features = ([layer] if isinstance(layer, str) else list(layer)) or [LOGITS]
+    features = ([layer] if isinstance(layer, str) else list(layer)) or [EARLY, LOGITS]
     sizes = passes, components, references
     signals: list[Signal] = [
         BayesDistance(features, bayesian, posterior, spread, *sizes, distance, reduce, key=str(key))

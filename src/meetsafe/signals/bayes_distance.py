@@ -18,10 +18,20 @@ from meetsafe.registry import check_choice
 from meetsafe.signals.base import Lesson, Signal
 from meetsafe.signals.class_references import REDUCTIONS, ClassReferences
 from meetsafe.signals.keyed import Key
-from meetsafe.signals.passes import NONE, OWN, Passes, plan_passes
+from meetsafe.signals.passes import NONE, OWN, Feature, Passes, plan_passes
 
-CONV, AUTO = "conv", "auto"
+CONV, EARLY, AUTO = "conv", "early", "auto"
 MAX_PASSES = 1000
+
+
+def _feature(name: str | Sequence[str], classifier: Classifier) -> Feature:
+    """From a user's name for it, or from the layer and pooling that a guard file holds."""
+    if not isinstance(name, str):
+        return Feature(*name)
+    if name == CONV and name not in classifier.layers:
+        return Feature(classifier.last_map(), "max")
+    is_early = name == EARLY and name not in classifier.layers
+    return Feature(classifier.blocks()[0] if is_early else name)
 
 
 class BayesDistance(Signal):
@@ -42,7 +52,7 @@ class BayesDistance(Signal):
 
     def __init__(
         self,
-        features: Sequence[str],
+        features: Sequence[str | Sequence[str]],
         bayesian: str | Sequence[str] = AUTO,
         posterior: str = "mean-field",
         spread: float = SPREAD,
@@ -93,11 +103,7 @@ class BayesDistance(Signal):
             self.bayesian = OWN if is_bayesian(classifier.module) else "last"
         if self.bayesian == OWN and not is_bayesian(classifier.module):
             raise ValueError("bayesian=own needs a model with Bayesian layers")
-        is_conv = [name == CONV and name not in classifier.layers for name in self.features]
-        self.features = [
-            classifier.last_map() if conv else name
-            for name, conv in zip(self.features, is_conv, strict=True)
-        ]
+        self.features = [_feature(each, classifier) for each in self.features]
         self._plans.clear()
         plan = self._plan(classifier)
         self.taps, key = list(plan.taps), self._first_key(lesson)
@@ -144,7 +150,8 @@ class BayesDistance(Signal):
         original = classifier.original
         if (current := revision(original.module)) not in self._plans:
             self._plans.clear()
+            features = [_feature(each, original) for each in self.features]
             self._plans[current] = plan_passes(
-                original, self.features, self.bayesian, posterior=self.posterior, spread=self.spread
+                original, features, self.bayesian, posterior=self.posterior, spread=self.spread
             )
         return self._plans[current]

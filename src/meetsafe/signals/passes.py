@@ -1,8 +1,8 @@
 """A classifier's features over keyed passes through its Bayesian copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,45 +16,54 @@ from meetsafe.classifier.layers import INPUT, LOGITS
 from meetsafe.signals.keyed import Key
 
 NONE, OWN = "none", "own"
+POOLINGS = {"max": torch.amax, "mean": torch.mean}
 
 
-def pooled(features: Tensor) -> Tensor:
-    return features.amax(2)
+class Feature(NamedTuple):
+    """A layer's channels, pooled over its positions."""
+
+    layer: str
+    pooling: str = "mean"
+
+    def of(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        return POOLINGS[self.pooling](outputs[self.layer], 2)
 
 
 class Passes:
     """Reads features as they are in the guard's own pass. Subclasses draw them."""
 
-    def __init__(self, features: Sequence[str]) -> None:
+    def __init__(self, features: Sequence[Feature]) -> None:
         self.features = features
-        self.taps = tuple(features)
+        self.taps = self.layers = tuple(feature.layer for feature in features)
 
     def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
-        """Each feature, max-pooled, as (passes, N, channels); one pass if all would be equal."""
-        return [pooled(trace.features[name])[None] for name in self.features]
+        """Each feature as (passes, N, channels), with one pass if all would be equal."""
+        return [feature.of(trace.features)[None] for feature in self.features]
 
 
 class HeadPasses(Passes):
     """Only the last layer draws, so the guard's own pass has done nearly all the work."""
 
-    def __init__(self, features: Sequence[str], head: BayesianLinear, feed: str, sign: int) -> None:
+    def __init__(
+        self, features: Sequence[Feature], head: BayesianLinear, feed: str, sign: int
+    ) -> None:
         super().__init__(features)
         self.head, self.feed, self.sign = head, feed, sign
-        self.taps = (*features, feed)
+        self.taps = (*self.layers, feed)
 
     def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
         found = super().read(images, trace, key, count)
-        if LOGITS in self.features:
-            with shared_noise(key.generator(0)):
-                rows = trace.features[self.feed].flatten(1).to(self.head.weight.dtype)
-                drawn = self.sign * self.head.passes(rows, 2 * count).float()
-            picks = key.picks(images, count)[..., None]
-            found[self.features.index(LOGITS)] = drawn.take_along_dim(picks, 0)
-        return found
+        if LOGITS not in self.layers:
+            return found
+        with shared_noise(key.generator(0)):
+            rows = trace.features[self.feed].flatten(1).to(self.head.weight.dtype)
+            drawn = self.sign * self.head.passes(rows, 2 * count).float()
+        logits = drawn.take_along_dim(key.picks(images, count)[..., None], 0)
+        return [logits if n == LOGITS else each for n, each in zip(self.layers, found, strict=True)]
 
 
 class WholePasses(Passes):
-    def __init__(self, features: Sequence[str], copy: Classifier) -> None:
+    def __init__(self, features: Sequence[Feature], copy: Classifier) -> None:
         super().__init__(features)
         self.copy, self.taps = copy, ()
 
@@ -62,15 +71,15 @@ class WholePasses(Passes):
         picks, parts = key.picks(images, count), []
         for draw in picks.unique().tolist():
             own = images[picks[draw // 2] == draw]
-            features = self.copy.drawn(own, self.features, key.generator(draw))
-            parts.append([pooled(features[name]) for name in self.features])
+            outputs = self.copy.drawn(own, self.layers, key.generator(draw))
+            parts.append([feature.of(outputs) for feature in self.features])
         # The parts came in the order of their draws.
         places = picks.flatten().argsort(stable=True).argsort().view(picks.shape)
         return [torch.cat(column)[places] for column in zip(*parts, strict=True)]
 
 
 def plan_passes(
-    classifier: Classifier, features: Sequence[str], layers: Any, **conversion: Any
+    classifier: Classifier, features: Sequence[Feature], layers: Any, **conversion: Any
 ) -> Passes:
     """The cheapest way to these features. `layers` is as for `convert`, or NONE or OWN."""
     module, (feed, sign) = classifier.module, _head(classifier)

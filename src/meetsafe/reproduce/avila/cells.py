@@ -22,12 +22,13 @@ from meetsafe.evaluation.runs import Cell
 from meetsafe.reproduce.avila.scales import DETERMINISTIC, Setup
 from meetsafe.reproduce.avila.subjects import Subjects, floats
 from meetsafe.signals.base import Lesson
-from meetsafe.signals.bayes_distance import CONV, BayesDistance
+from meetsafe.signals.bayes_distance import CONV, EARLY, BayesDistance
 from meetsafe.signals.margin import LowMargin
 from meetsafe.signals.passes import NONE, OWN
 
-# By the paper's names.
-FEATURES, DISTANCES = {"Logits": LOGITS, "Conv": CONV}, {"E": "energy", "W": "wasserstein"}
+# By the paper's names. "Early" is ours.
+FEATURES = {"Logits": LOGITS, "Conv": CONV, "Early": EARLY}
+DISTANCES = {"E": "energy", "W": "wasserstein"}
 MARGIN = "margin"
 CLEAN, HELD_OUT = "clean", "held out"
 PICTURED_CLASS, PICTURED_EPS, PICTURED_IMAGES = 3, 0.1, 32
@@ -49,7 +50,7 @@ class Cells:
 
     def measurements(self) -> dict[str, Cell]:
         """For the held-out images, the clean ones and each attack's successes: every distance."""
-        passes = {"passes": self.scale.passes}
+        passes = {"passes": self.scale.passes, "features": FEATURES}
         found = {
             name: self._cell(passes | {"measured": name}, partial(self._measure, images))
             for name, images in [(HELD_OUT, self.held_out), (CLEAN, self.clean)]

@@ -18,7 +18,7 @@ ALARM_RATE = 0.1
 COLUMNS = [f"{features} {letter}" for features in FEATURES for letter in DISTANCES]
 # Each distance alone, and what the `bayes` detector is made of.
 GUARD = "bayes"
-SCORES = {column: [column] for column in COLUMNS} | {GUARD: ["Logits W", MARGIN]}
+SCORES = {column: [column] for column in COLUMNS} | {GUARD: ["Early W", "Logits W", MARGIN]}
 
 
 @dataclass(frozen=True)

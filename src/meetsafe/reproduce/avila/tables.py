@@ -18,7 +18,8 @@ def _percent(share: float | None) -> str:
 def _published(results: Results, number: int, pair: tuple[str, str], subject: str) -> Table:
     lines = published_rows(__file__, f"table-b{number}")
     columns, rows = list(lines[0])[2:-1], []
-    for features in FEATURES if Setup(*pair, DETERMINISTIC) in results else ():
+    published = dict.fromkeys(line["Features"] for line in lines)
+    for features in published if Setup(*pair, DETERMINISTIC) in results else ():
         for line in [{"Model": DETERMINISTIC}, *(e for e in lines if e["Features"] == features)]:
             result = results[Setup(*pair, line["Model"])]
             gaps = [
@@ -53,8 +54,9 @@ def _summary(results: Results, attacks: list[str]) -> Table:
             accuracy = fmean(result.accuracy["value"] or 0 for result in own)
             rows.append([variant, *areas, _percent(accuracy), f"{fmean(r.cost for r in own):.1f}"])
     note = (
-        f"AUROC, averaged over the networks and attacks. The {GUARD} detector is Logits W with the "
-        "margin. Cost is the time to classify and measure, in bare deterministic passes."
+        f"AUROC, averaged over the networks and attacks. The {GUARD} detector joins Logits W, "
+        "Early W (the first block, which we add) and the margin. "
+        "Cost is the time to classify and measure, in bare deterministic passes."
     )
     headings = ["Model", *COLUMNS, GUARD, "Accuracy", "Cost"]
     return Table("Do Bayesian layers detect better?", note, headings, rows)
