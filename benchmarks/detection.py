@@ -58,7 +58,7 @@ if __name__ == "__main__":
     command = parser(__doc__)
     command.add_argument("--suite", choices=SUITES, help="without one, only false alarms")
     command.add_argument("--count", type=int, default=300, help="successes wanted an attack")
-    command.add_argument("--detectors", nargs="+", default=["default", "meetsafe"])
+    command.add_argument("--detectors", nargs="+", default=["default", "meetsafe", "bayes"])
     command.add_argument("--cache", type=Path, default=Path(".benchmark-cache"))
     arguments = command.parse_args()
     chosen = setting(arguments)

@@ -1,6 +1,6 @@
 """A classifier's features over keyed passes through its Bayesian copy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from meetsafe.classifier.layers import INPUT, LOGITS
 from meetsafe.signals.keyed import Key
 
 NONE, OWN = "none", "own"
-POOLINGS = {"max": torch.amax, "mean": torch.mean}
+POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "mean": torch.mean}
 
 
 class Feature(NamedTuple):
