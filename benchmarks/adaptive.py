@@ -12,6 +12,7 @@ if __name__ == "__main__":
     command.add_argument("--count", type=int, default=200)
     command.add_argument("--budgets", nargs="+", default=["linf:8/255", "l2:1.25"])
     command.add_argument("--detectors", nargs="+", default=["default", "meetsafe", "squeezing"])
+    command.add_argument("--key-known", action="store_true", help="for a detector with a key")
     arguments = command.parse_args()
     chosen = setting(arguments)
     images, labels = chosen.correct(arguments.count)
@@ -22,6 +23,8 @@ if __name__ == "__main__":
         )
         for norm, eps in (budget.split(":") for budget in arguments.budgets):
             start = time.perf_counter()
-            result = meetsafe.attack(guard, images, labels, "adaptive", norm=norm, eps=eps)
+            result = meetsafe.attack(
+                guard, images, labels, "adaptive", norm=norm, eps=eps, key_known=arguments.key_known
+            )
             seconds = time.perf_counter() - start
             print_row(name, result.budget, describe(rate(result.success)), f"{seconds:.0f}")
