@@ -10,6 +10,7 @@ from settings import parser, print_header, print_row, setting
 import meetsafe
 
 ROUNDS = 7
+DETECTORS = ("default", "meetsafe", "bayes")
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -32,12 +33,12 @@ if __name__ == "__main__":
     chosen = setting(arguments)
     runners = {"bare": chosen.bare}
     print_header("Detector", f"Fit on {len(chosen.fitting):,} images")
-    for name in ("default", "meetsafe"):
+    for name in DETECTORS:
         start = time.perf_counter()
         model = chosen.classifier.model
         runners[name] = meetsafe.fit(model, chosen.fitting, detector=name, verbose=False)
         print_row(name, f"{time.perf_counter() - start:.1f} s")
-    print_header("Batch", "Bare model, ms an image", "default", "meetsafe")
+    print_header("Batch", "Bare model, ms an image", *DETECTORS)
     for size in arguments.batches:
         images = chosen.fitting[: min(arguments.count, 32 * size)]
         rounds = [

@@ -1,6 +1,6 @@
 """The report's charts, as SVG."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
@@ -13,6 +13,9 @@ from meetsafe.evaluation.reliability import BINS, Calibration
 from meetsafe.ops.squeezers import LEVELS
 
 MAX_DOTS, FAR = 300, 5
+# A bin with fewer images is drawn faint, and off the line.
+FEWEST_IN_BIN = 10
+POINT: Final = ("count", "claimed", "observed")
 
 
 def _drawn(findings: Findings) -> list[Outcome]:
@@ -55,12 +58,13 @@ def evasion_against_budget(findings: Findings, curve: list[dict[str, Any]]) -> b
 
 def reliability_diagram(calibration: Calibration, claim: str, outcome: str) -> bytes:
     axes, bins = new_axes(5.6, 3.4), calibration["bins"]
-    claimed, observed = [b["claimed"] for b in bins], [b["observed"] for b in bins]
-    shares = np.array([b["count"] for b in bins]) / sum(b["count"] for b in bins)
+    counts, claimed, observed = (np.array([b[key] for b in bins]) for key in POINT)
+    shares, solid = counts / counts.sum(), counts >= FEWEST_IN_BIN
     lows, width = [b["low"] for b in bins], 0.94 / BINS
     axes.bar(lows, shares, width, align="edge", color=GREY, alpha=0.25, label="Share of images")
     axes.plot([0, 1], [0, 1], ":", color=GREY, label="Calibrated")
-    axes.plot(claimed, observed, "o-", color=BLUE, markersize=4, label="This model")
+    axes.plot(claimed[solid], observed[solid], "o-", color=BLUE, markersize=4, label="This model")
+    axes.plot(claimed[~solid], observed[~solid], "o", color=BLUE, markersize=3, alpha=0.3)
     axes.set(xlabel=claim, ylabel=outcome, xlim=(0, 1.01), ylim=(0, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

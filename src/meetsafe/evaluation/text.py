@@ -9,7 +9,7 @@ from rich.table import Table
 from meetsafe.evaluation.metrics import describe
 from meetsafe.evaluation.report import Report
 
-WIDTH = 100
+WIDTH = 115
 
 
 def _share(measured: dict[str, Any]) -> str:

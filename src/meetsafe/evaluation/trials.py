@@ -43,7 +43,7 @@ class Effort:
         return self.images if is_small else max(FEWEST_IMAGES, self.images // 4)
 
 
-EFFORTS = {"quick": Effort(64, 0.3), "default": Effort(128, 1), "thorough": Effort(512, 3)}
+EFFORTS = {"quick": Effort(48, 0.3), "default": Effort(80, 1), "thorough": Effort(512, 3)}
 
 
 @dataclass(frozen=True)
