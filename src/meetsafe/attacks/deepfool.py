@@ -8,7 +8,8 @@ from torch import Tensor
 from meetsafe.attacks.base import Attack, Best
 from meetsafe.attacks.budget import Budget, lengths, per_image
 from meetsafe.attacks.landing import land
-from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.attacks.task import Task
+from meetsafe.ops.gradients import gradient_of
 
 # In logits: a point exactly on the boundary would never move.
 NUDGE = 1e-4

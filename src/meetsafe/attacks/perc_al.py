@@ -8,8 +8,9 @@ from torch import Tensor
 from meetsafe.attacks.base import Attack, Best, cosine
 from meetsafe.attacks.budget import unit_length
 from meetsafe.attacks.landing import land
-from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.attacks.task import Task
 from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
+from meetsafe.ops.gradients import gradient_of
 
 LOSS_STRIDES = 1.0, 0.01
 COLOUR_STRIDE, TARGETED_COLOUR_STRIDE = 0.1, 0.5

@@ -11,7 +11,8 @@ from meetsafe.attacks.adam import Adam
 from meetsafe.attacks.base import Best, cosine
 from meetsafe.attacks.budget import per_image, unit_length
 from meetsafe.attacks.objective import Response
-from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.attacks.task import Task
+from meetsafe.ops.gradients import gradient_of
 
 # An exact check costs several steps, so wins are gathered and checked every so often.
 CHECK_EVERY = 5

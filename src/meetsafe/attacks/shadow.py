@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from meetsafe.attacks.base import Attack, Best
 from meetsafe.attacks.landing import land
 from meetsafe.attacks.objective import Response
-from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.attacks.task import Task
+from meetsafe.ops.gradients import gradient_of
 
 START = 0.5
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.objective import Copies, Objective, Response, Unguarded
+from meetsafe.ops.gradients import gradient_of
 from meetsafe.ops.margins import margin
 
 # A win by less than this share of the largest logit could be undone by another batch's rounding.
@@ -148,13 +149,3 @@ def _allowance(samples: Tensor) -> Tensor:
     """Room for the noise in values shaped (draws, N, ...), pooled over the images."""
     variances = (samples - samples.mean(0)).square().sum(0) / (len(samples) - 1)
     return NOISE_DEVIATIONS * variances.nanmean(0).sqrt().nan_to_num()
-
-
-def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Tensor:
-    """Each image's gradient of its own value. The weights get none."""
-    if not values.requires_grad:
-        return torch.zeros_like(leaf)
-    (gradient,) = torch.autograd.grad(
-        values.sum(), leaf, retain_graph=keep_graph, materialize_grads=True
-    )
-    return gradient.nan_to_num(0.0, 1e30, -1e30).contiguous()

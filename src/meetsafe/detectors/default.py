@@ -1,7 +1,8 @@
 """The detector to use unless you are comparing detectors."""
 
 from meetsafe.detectors.base import Detector
-from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.heads.summed_tails import SummedTails
+from meetsafe.signals.imprint import Imprint
 from meetsafe.signals.margin import LowMargin
 from meetsafe.signals.noise import Noise
 from meetsafe.signals.second_view import SecondView
@@ -11,6 +12,8 @@ def default(view: str = "") -> Detector:
     """Two passes and no labels.
 
     A large change shows as noise, a small one that barely fools the model leaves a low margin, and
-    a small one that fools it well does not survive a second view.
+    a small one that fools it well does not survive a second view and leaves an imprint.
     """
-    return Detector([Noise(), LowMargin(), SecondView(view)], TailMaximum())
+    signals = [Noise(), LowMargin(), SecondView(view), Imprint()]
+    # The second view has two columns. Its last, the drop, is added to the imprint.
+    return Detector(signals, SummedTails([[0], [1], [2], [3, 4]]))

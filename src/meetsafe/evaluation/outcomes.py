@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meetsafe.attacks.objective import Copies, Objective, Unguarded
-from meetsafe.attacks.task import Task, gradient_of
+from meetsafe.attacks.task import Task
 from meetsafe.classifier import Classifier
 from meetsafe.data.images import ImageSet
 from meetsafe.evaluation.runs import Cell, Run
 from meetsafe.evaluation.trials import Trial
 from meetsafe.feedback import progress
 from meetsafe.guard.core import Guard
+from meetsafe.ops.gradients import gradient_of
 
 PICTURED = 16
 

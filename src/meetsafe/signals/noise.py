@@ -1,20 +1,32 @@
 """How quiet an image's quietest places are."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from meetsafe.classifier import Classifier, Trace
-from meetsafe.ops.principal import patches, principal_directions
+from meetsafe.ops.principal import Principal, patches, principal_directions
 from meetsafe.ops.squeezers import LEVELS
 from meetsafe.signals.base import Lesson, Signal
 
 PATCH = 4
 # In squared grey levels: about half the variance of 8-bit rounding. Less than this is silence.
 SILENCE = 0.04
-SAMPLE, SAMPLE_PATCHES = 1000, 400_000
+SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
+
+
+def patch_rows(batches: Iterable[Tensor], count: int, side: int) -> Iterator[Tensor]:
+    """A sample of the patches of `count` images in all, a few images at a time."""
+    for images in (part for batch in batches for part in batch.split(16)):
+        # An odd stride meets JPEG's 8-pixel blocks at every offset.
+        stride = int(side * math.sqrt(count * images[0].numel() / SAMPLE_VALUES)) | 1
+        # With each channel's mean removed, every filter is silent on any flat colour.
+        rows = patches(images, (side, side), (stride, stride)).double()
+        planes = rows.view(len(rows), images.shape[1], -1)
+        yield (planes - planes.mean(2, keepdim=True)).flatten(1)
 
 
 class Noise(Signal):
@@ -36,23 +48,26 @@ class Noise(Signal):
         channels, height, width = images.geometry.shape
         if min(height, width) <= PATCH:
             raise ValueError(f"the noise signal needs images larger than {PATCH}x{PATCH}")
-        # An odd stride meets JPEG's 8-pixel blocks at every offset.
-        stride = int(math.sqrt(len(images) * height * width / SAMPLE_PATCHES)) | 1
-
-        def samples(batch: Tensor) -> Tensor:
-            # With each channel's mean removed, every filter is silent on any flat colour.
-            rows = patches(batch.to(device), (PATCH, PATCH), (stride, stride)).double()
-            planes = rows.view(len(rows), channels, -1)
-            return (planes - planes.mean(2, keepdim=True)).flatten(1)
-
-        batches = map(samples, images.tracked("Measuring clean patches"))
-        directions = principal_directions(batches, centred=False).directions
-        if len(directions) == 0:
+        side = self.patch_side(channels, min(height, width))
+        batches = (batch.to(device) for batch in images.tracked("Measuring clean patches"))
+        clean = principal_directions(patch_rows(batches, len(images), side), centred=False)
+        if len(clean.directions) == 0:
             raise ValueError("each clean image is one flat colour; give real ones")
-        quiet_and_middle = directions[[0, len(directions) * 2 // 3]]
-        self.filters = (LEVELS * quiet_and_middle).view(2, channels, PATCH, PATCH).float()
+        middle = clean.directions[len(clean.directions) * 2 // 3]
+        filters = torch.cat([self.quiet_directions(clean, lesson, side), middle[None]])
+        self.filters = (LEVELS * filters).view(-1, channels, side, side).float()
         covariance = torch.cat([self._floor_and_detail(b.to(device)) for b in images]).T.cov()
         self.slope = (covariance[0, 1] / covariance[1, 1]).nan_to_num(0.0).clamp(0, 1)
+
+    def patch_side(self, channels: int, image_side: int) -> int:
+        return PATCH
+
+    def quiet_directions(self, clean: Principal, lesson: Lesson, side: int) -> Tensor:
+        """Rows whose squared lengths add up to 1."""
+        return clean.directions[:1]
+
+    def stride(self, images: Tensor) -> int:
+        return 1
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         floor, detail = self._floor_and_detail(images).unbind(1)
@@ -61,7 +76,8 @@ class Noise(Signal):
     def _floor_and_detail(self, images: Tensor) -> Tensor:
         # cuDNN convolves float32 with 10-bit mantissas by default, which would swamp the floor.
         precision = torch.float64 if images.is_cuda else torch.float32
-        energy = F.conv2d(images.to(precision), self.filters.to(precision)).square() + SILENCE
-        pairs = energy[:, 0, 1:] + energy[:, 0, :-1]
+        maps = F.conv2d(images.to(precision), self.filters.to(precision), None, self.stride(images))
+        quiet, detail = maps[:, :-1].square().sum(1) + SILENCE, maps[:, -1].square() + SILENCE
+        pairs = quiet[:, 1:] + quiet[:, :-1]
         floor = -(4 / (pairs[..., 1:] + pairs[..., :-1])).mean((1, 2)).log()
-        return torch.stack([floor, energy[:, 1].log().mean((1, 2))], 1).float()
+        return torch.stack([floor, detail.log().mean((1, 2))], 1).float()

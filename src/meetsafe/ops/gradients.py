@@ -1,0 +1,14 @@
+"""Gradients with respect to images."""
+
+import torch
+from torch import Tensor
+
+
+def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Tensor:
+    """Each image's gradient of its own value. The weights get none."""
+    if not values.requires_grad:
+        return torch.zeros_like(leaf)
+    (gradient,) = torch.autograd.grad(
+        values.sum(), leaf, retain_graph=keep_graph, materialize_grads=True
+    )
+    return gradient.nan_to_num(0.0, 1e30, -1e30).contiguous()
