@@ -89,3 +89,13 @@ def test_rules_by_hand(rule, lead, expected):
     response = Response(torch.cat([0 * first, lead + first], 1), 1 + first + second)
     task = Task(None, leaf.detach(), torch.tensor([0]), None, Budget("l2", 1), None)
     assert rule(task, response, leaf)[1].flatten().tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_noise_floor_on_flat_backgrounds_does_not_stall_the_search(model, clean, few):
+    def line_art(images):
+        return (images > 0.3).float()
+
+    guard, images = fit(model, line_art(clean[:400])), line_art(few[0][:10])
+    labels, options = guard(images).label, {"steps": 30, "queries": 0, "targets": 1}
+    result = meetsafe.attack(guard, images, labels, "adaptive", norm="l2", eps=4, **options)
+    assert result.success.sum() >= 8

@@ -8,6 +8,7 @@ from sklearn.svm import SVC, LinearSVC
 from meetsafe.heads.kernel_svm import KernelSvm
 from meetsafe.heads.linear import LinearSvm, Logistic
 from meetsafe.heads.mixture import Mixture
+from meetsafe.heads.summed_tails import SummedTails
 from meetsafe.heads.tail_maximum import TailMaximum
 
 VALUES = torch.from_numpy(np.random.default_rng(0).gamma(2, size=(600, 3)) * [1e-9, 1, 1e9])
@@ -40,6 +41,15 @@ def test_tails_are_put_on_one_scale():
     head.fit(VALUES, VALUES[:0], 0)
     assert np.allclose(np.quantile(head(VALUES), [0.8, 0.98], axis=0), [[0] * 3, [1] * 3])
     assert head.blame(torch.tensor([[1e-7, 1, 1e9]]).double()) == 0
+
+
+def test_two_faint_signs_add_up_and_the_larger_is_blamed():
+    (apart := TailMaximum()).fit(VALUES, VALUES[:0], 0)
+    (summed := SummedTails([[0], [1, 2]])).fit(VALUES, VALUES[:0], 0)
+    assert np.allclose(np.quantile(summed(VALUES), [0.8, 0.98], axis=0), [[0] * 2, [1] * 2])
+    faint = apart.zero + apart.unit * torch.tensor([[0.9, 0.6, 0.7]])
+    assert apart(faint).max() < 1 < summed(faint).max()
+    assert (apart.blame(faint), summed.blame(faint)) == (0, 2)
 
 
 @pytest.mark.parametrize("kind", [Mixture, TailMaximum])

@@ -8,6 +8,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 from meetsafe.signals.hidden_units import layer_utilities
+from meetsafe.signals.imprint import Imprint
 from meetsafe.signals.lrd import Reachability, draw_bags
 from meetsafe.signals.noise import Noise
 from meetsafe.signals.second_view import SecondView
@@ -130,3 +131,34 @@ def test_faint_marks_do_not_reach_the_second_view_of_line_art(model, clean):
     assert torch.allclose(*found[:, same_class], atol=1e-4)
     measured(signal, model, clean, clean[:1])
     assert not signal.contrast
+
+
+class Striped(nn.Module):
+    """Its gradient is the same pattern of stripes for every image."""
+
+    def __init__(self):
+        super().__init__()
+        self.stripes = torch.tensor([1.0, 0, -1, 0]).repeat(6).expand(24, 24)
+
+    def forward(self, images):
+        along = (images * self.stripes).sum((1, 2, 3))
+        return torch.stack([along, -along], 1)
+
+
+def test_the_imprint_hears_the_models_gradient_where_the_noise_floor_does_not():
+    noise = torch.randn(400, 1, 24, 24, generator=torch.Generator().manual_seed(0))
+    clean = 0.5 + noise / 100
+    both = torch.cat([clean[300:], clean[300:] + Striped().stripes / 255])
+
+    def caught(signal):
+        values = measured(signal, Striped(), clean[:300], both)[:, 0]
+        return (values[100:] > values[:100].quantile(0.9)).double().mean()
+
+    assert caught(Imprint()) > 0.8 > 0.3 > caught(Noise())
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: torch.from_numpy(x.numpy())])
+def test_a_model_without_gradients_can_still_be_guarded(cut):
+    net = colour_net()
+    net.register_forward_pre_hook(lambda _, inputs: cut(inputs[0]))
+    assert fit(net, smooth_images(80))(smooth_images(5, seed=1)).score.isfinite().all()

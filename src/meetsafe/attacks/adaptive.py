@@ -20,6 +20,7 @@ from meetsafe.attacks.pursuit import (
     orthogonal,
     pursue,
     selective,
+    sparing_flats,
 )
 from meetsafe.attacks.square import Square
 from meetsafe.attacks.task import Task
@@ -134,9 +135,12 @@ class Adaptive(Attack):
         tally.run(self._pursuit(Hinge(), USUAL), clean)
         tally.run(self._pursuit(selective, USUAL), clean)
         tally.run(self._pursuit(Hinge(5), FINE))
+        tally.run(self._pursuit(sparing_flats, USUAL), clean)
         for rank in self._ranks(tally.task):
             effort = self if rank < LIKELY_TARGETS else replace(self, steps=-(-self.steps // 2))
-            tally.run(_aimed(rank, effort._pursuit(Hinge(2), USUAL)), clean)
+            for rule in (Hinge(2), sparing_flats):
+                tally.run(_aimed(rank, effort._pursuit(rule, USUAL)), clean)
+        tally.run(self._pursuit(sparing_flats, FINE))
         tally.run(self._pursuit(orthogonal, USUAL), fooling)
         tally.run(self._pursuit(Hinge(0.2), COARSE), fooling)
         tally.run(self._pursuit(Hinge(), AutoStepper))

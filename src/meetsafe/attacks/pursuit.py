@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from meetsafe.attacks.adam import Adam
 from meetsafe.attacks.base import Best, cosine
@@ -34,6 +35,17 @@ class Hinge:
     def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
         gain = task.hinge(response, self.weight)
         return gain, gradient_of(gain, leaf)
+
+
+def sparing_flats(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+    """The hinge, but leave the flatter half of each image untouched.
+
+    A noise floor jumps at the first faint step into a flat region, so no gradient leads out again.
+    """
+    gain, gradient = Hinge()(task, response, leaf)
+    highest, minus_lowest = (F.max_pool2d(side, 3, 1, 1) for side in (task.clean, -task.clean))
+    detail = (highest + minus_lowest).amax(1, keepdim=True)
+    return gain, gradient * (detail > per_image(detail.flatten(1).median(1).values))
 
 
 def selective(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
