@@ -31,7 +31,7 @@ def _gradients(lesson: Lesson, count: int) -> Iterator[Tensor]:
                 gradient = gradient_of(margin(trace.logits, trace.label), leaf)
         except RuntimeError:  # A model need not be differentiable to be guarded.
             gradient = torch.zeros_like(batch, device=leaf.device)
-        yield F.normalize(gradient.double(), dim=(1, 2, 3), eps=1e-100)
+        yield F.normalize(gradient.double().flatten(1), eps=1e-100).view(gradient.shape)
 
 
 class Imprint(Noise):
