@@ -110,7 +110,7 @@ def test_a_bayesian_last_layer_needs_one_pass_through_the_model():
 
 
 def test_it_catches_large_and_least_norm_attacks(guards, model, correct):
-    for method, eps in [("pgd", 0.15), ("ddn", None)]:
+    for method, eps in [("pgd", "38/255"), ("ddn", None)]:
         result = meetsafe.attack(model, *(part[:50] for part in correct), method, eps=eps)
         assert guards["bayes"](result.images[result.success]).flagged.double().mean() > 0.85
 
@@ -128,7 +128,7 @@ def test_a_search_meets_the_judging_draws_only_with_the_key(guards, correct, key
     )
 
 
-@pytest.mark.parametrize(("method", "eps"), [("pgd", 0.1), ("cw", None), ("deepfool", None)])
+@pytest.mark.parametrize(("method", "eps"), [("pgd", "25/255"), ("cw", None), ("deepfool", None)])
 def test_wins_on_a_bayesian_model_carry_over_to_other_draws(model, correct, method, eps):
     bayesian, (images, labels) = convert(model, spread=0.3), (part[:30] for part in correct)
     effort = {"steps": 40, "rounds": 2, "weight": 1.0} if method == "cw" else {}
@@ -143,7 +143,7 @@ def test_wins_on_a_bayesian_model_carry_over_to_other_draws(model, correct, meth
 def test_the_audit_reports_evasion_with_and_without_the_key(guards, monkeypatch):
     monkeypatch.setitem(trials.EFFORTS, "brief", trials.Effort(8, 0.1))
     images, labels = (part[-60:] for part in assets.fashion_mnist())
-    report = meetsafe.audit(guards["bayes"], images, labels, eps=0.15, effort="brief")
+    report = meetsafe.audit(guards["bayes"], images, labels, eps="38/255", effort="brief")
     summary = report.to_dict()
     rows, evasion = {row["name"]: row for row in summary["attacks"]}, summary["evasion"]
     assert (rows["adaptive"]["knows_key"], rows[trials.KEY_UNKNOWN]["knows_key"]) == (True, False)

@@ -106,7 +106,8 @@ def trials(budget: Budget, geometry: Geometry, effort: Effort, *, keyed: bool) -
         Trial(
             MORE_BUDGET, HingeSearch(steps(100)), scaled(2 * budget.eps), True, "check", ADAPTIVE
         ),
-        Trial(OVERWHELMING_BUDGET, Pgd(20), overwhelming, role="check", after=APGD),
+        # At this budget a random start alone fools many images, and would hide useless gradients.
+        Trial(OVERWHELMING_BUDGET, Pgd(20, random_start=False), overwhelming, False, "check", APGD),
     ]
     previous = None
     for smaller in dict.fromkeys(scaled(share * budget.eps) for share in CURVE_SHARES):
