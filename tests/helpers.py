@@ -1,13 +1,16 @@
 import os
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
 
 import meetsafe
 from meetsafe.classifier import wrap
+from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.signals.base import Lesson
+from meetsafe.training import loop
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -70,6 +73,26 @@ def write_folder(folder, images, names=None):
         path.parent.mkdir(parents=True, exist_ok=True)
         picture(image).save(path, "PNG")
     return paths
+
+
+def archive(path, labelled, rows=slice(None)):
+    images, labels = (part[rows] for part in labelled)
+    np.savez(path, images=(images.squeeze(1) * 255).round().byte(), labels=labels)
+    return path
+
+
+def train_until_killed(examples, recipe, path, step):
+    save = Checkpoint.save
+
+    def killed(state, path):
+        if state.step == step:
+            save(state, path)
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+        patch.setattr(Checkpoint, "save", killed)
+        loop.train_network(examples, recipe, path, torch.device("cpu"))
 
 
 def on_grid(images):

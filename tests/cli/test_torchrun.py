@@ -5,9 +5,8 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from helpers import ONE_THREAD, TORCHRUN, write_folder
+from helpers import ONE_THREAD, TORCHRUN, archive, write_folder
 
 
 def one_and_two(words, folder):
@@ -25,11 +24,6 @@ def one_and_two(words, folder):
         assert done.stdout, done.stderr
         outputs.append(done.stdout)
     return outputs
-
-
-def archive(path, fashion, rows):
-    np.savez(path, images=(fashion[0][rows, 0] * 255).round().byte(), labels=fashion[1][rows])
-    return path
 
 
 def test_a_sharded_scan_gives_the_same_rows(guard_file, model_name, fresh, tmp_path):

@@ -1,11 +1,10 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import timm
 import torch
 from click.testing import CliRunner
-from helpers import classifier_of, smooth_images
+from helpers import archive, classifier_of, smooth_images, train_until_killed
 from safetensors.torch import save_file
 
 from meetsafe.bayes import convert, kl
@@ -14,7 +13,6 @@ from meetsafe.cli import main
 from meetsafe.data.published import Labelled
 from meetsafe.data.sources import ArraySource
 from meetsafe.models import hubs
-from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.names import resolve_model
 from meetsafe.training import loop
 from meetsafe.training.examples import Examples
@@ -30,11 +28,6 @@ def train(*words):
     return CliRunner().invoke(main, ["train", *map(str, words)], catch_exceptions=False)
 
 
-def archive(path, images, labels):
-    np.savez(path, images=(255 * images).round().byte().numpy(), labels=labels.numpy())
-    return path
-
-
 def test_the_loss_is_the_negative_evidence_lower_bound(model, correct):
     bayesian = convert(model, "all", spread=1e-5)
     expected = torch.nn.functional.cross_entropy(model(correct[0]), correct[1]) + kl(bayesian) / 5e5
@@ -42,21 +35,11 @@ def test_the_loss_is_the_negative_evidence_lower_bound(model, correct):
 
 
 @pytest.mark.parametrize("posterior", ["mean-field", "mnf"])
-def test_a_killed_bayesian_run_resumes_to_the_same_weights(
-    fashion, posterior, tmp_path, monkeypatch
-):
+def test_a_killed_bayesian_run_resumes_to_the_same_weights(fashion, posterior, tmp_path):
     examples = Examples.read(Labelled(ArraySource(fashion[0][:256], 1), fashion[1][:256]))
-    recipe, save = replace(RECIPE, posterior=posterior), Checkpoint.save
+    recipe = replace(RECIPE, posterior=posterior)
     loop.train_network(examples, recipe, tmp_path / "whole", CPU)
-
-    def killed(state, path):
-        save(state, path)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(Checkpoint, "save", killed)
-        loop.train_network(examples, recipe, tmp_path / "net", CPU)
+    train_until_killed(examples, recipe, tmp_path / "net", step=1)
     loop.train_network(examples, recipe, tmp_path / "net", CPU)
     resumed, whole = (resolve_model(tmp_path / name).module for name in ("net", "whole"))
     assert len(bayesian_layers(resumed)) == 14
@@ -64,8 +47,8 @@ def test_a_killed_bayesian_run_resumes_to_the_same_weights(
 
 
 def test_fine_tuning_a_users_own_model_keeps_its_accuracy(fashion, model_name, correct, tmp_path):
-    data = archive(tmp_path / "data.npz", fashion[0][:640], fashion[1][:640])
-    test, output = archive(tmp_path / "test.npz", *correct), tmp_path / "net.safetensors"
+    data = archive(tmp_path / "data.npz", fashion, slice(640))
+    test, output = archive(tmp_path / "test.npz", correct), tmp_path / "net.safetensors"
     words = ["--from", model_name, "--bayesian", "blocks.3, head", "--no-crop", "--no-flip"]
     result = train(data, "-o", output, *words, "--deviation-speed", 100, "--test", test)
     assert f"--weights {output}" in result.output.replace("\n", "")
@@ -84,7 +67,7 @@ def test_a_hubs_model_with_its_own_head_reopens_from_the_checkpoint(tmp_path, mo
     )
     build = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **k: build(name, **k))
-    data = archive(tmp_path / "data.npz", images := smooth_images(6), torch.arange(6) % 3)
+    data = archive(tmp_path / "data.npz", (images := smooth_images(6), torch.arange(6) % 3))
     words = ["--from", "timm:test_resnet", "--weights", tmp_path / "w.safetensors", "--size", 32]
     assert train(data, "-o", tmp_path / "net", *words, "--bayesian", "last").exit_code == 0
     classifier = classifier_of(tmp_path / "net", images)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import fit, smooth_images, write_folder
+from helpers import fit, smooth_images, train_until_killed, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -109,20 +109,10 @@ def test_each_regime_learns_whatever_mode_the_caller_is_in(examples, fashion, ch
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
-def test_a_killed_run_resumes_to_the_same_weights(examples, optimiser, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_to_the_same_weights(examples, optimiser, tmp_path):
     recipe = replace(RECIPE, optimiser=optimiser)
     loop.train_network(examples, recipe, checkpoint := tmp_path / "whole", CPU)
-    save = Checkpoint.save
-
-    def killed(state, path):
-        if state.step == 50:
-            save(state, path)
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(Checkpoint, "save", killed)
-        loop.train_network(examples, recipe, tmp_path / "net", CPU)
+    train_until_killed(examples, recipe, tmp_path / "net", step=50)
     with pytest.warns(MeetSafeWarning, match="stopped at step 50 of 114"):
         resolve_model(tmp_path / "net")
     loop.train_network(examples, recipe, tmp_path / "net", CPU)

@@ -1,7 +1,7 @@
 """An attack on a whole set of images."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -39,8 +39,17 @@ class Campaign:
             for batch in self.images.batches():
                 clean, labels = batch.pixels.to(device), self.labels[batch.rows].to(device)
                 targets = None if self.targets is None else self.targets[batch.rows].to(device)
-                task = Task(self.objective, clean, labels, targets, self.budget, generator, copies)
-                yield batch, self.attack.attempt(replace(task, key_known=self.key_known))
+                task = Task(
+                    self.objective,
+                    clean,
+                    labels,
+                    targets,
+                    self.budget,
+                    generator,
+                    copies,
+                    key_known=self.key_known,
+                )
+                yield batch, self.attack.attempt(task)
                 advance(len(clean))
 
     def run(self, device: torch.device | str) -> AttackResult:

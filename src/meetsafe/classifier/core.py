@@ -83,8 +83,9 @@ class Classifier:
             self.form = output_form(scores, squashes, scripted=scripted)
             logits = self.bare_logits(probe)
             self.is_random = not agree(logits, self.bare_logits(probe), 1e-5)
-            with self._fixed_draws():
-                logits = self.bare_logits(probe)
+            if self.is_random:
+                with self._fixed_draws():
+                    logits = self.bare_logits(probe)
             with self._fixed_draws():
                 moved = self.bare_logits(torch.cat([1 - probe[1:], probe[:1]]))
             self.mixes_images = not agree(logits[:1], moved[-1:], 1e-5 if self.is_random else 1e-3)

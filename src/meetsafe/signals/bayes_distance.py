@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from meetsafe.bayes import is_bayesian
-from meetsafe.bayes.conversion import SPREAD
 from meetsafe.bayes.layers import check_choices
 from meetsafe.classifier import Classifier, Trace
 from meetsafe.classifier.identity import revision
@@ -35,7 +34,7 @@ def _feature(name: str | Sequence[str], classifier: Classifier) -> Feature:
 
 
 class BayesDistance(Signal):
-    """A column for each of `features`. `detectors.bayes` describes the settings.
+    """A column for each of `features`. `detectors.bayes` has the settings' meanings and defaults.
 
     The Bayesian copy is made again from the model when needed, so no file holds its weights.
     """
@@ -53,14 +52,14 @@ class BayesDistance(Signal):
     def __init__(
         self,
         features: Sequence[str | Sequence[str]],
-        bayesian: str | Sequence[str] = AUTO,
-        posterior: str = "mean-field",
-        spread: float = SPREAD,
-        passes: int = 20,
-        components: int = 32,
-        references: int = 128,
-        distance: str = "wasserstein",
-        reduce: str = "mean",
+        bayesian: str | Sequence[str],
+        posterior: str,
+        spread: float,
+        passes: int,
+        components: int,
+        references: int,
+        distance: str,
+        reduce: str,
         taps: Sequence[str] = (),
         key: str = "",
     ) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from meetsafe.classifier import Classifier, Trace
 from meetsafe.ops.margins import margin
 from meetsafe.ops.views import VIEWS, raise_contrast
+from meetsafe.registry import check_choice
 from meetsafe.signals.base import Lesson, Signal
 
 SAMPLE = 512
@@ -26,8 +27,8 @@ class SecondView(Signal):
 
     def __init__(self, view: str = "", contrast: bool = False) -> None:
         super().__init__()
-        if view and view not in VIEWS:
-            raise ValueError(f"view must be one of {', '.join(VIEWS)}, not {view!r}")
+        if view:
+            check_choice("view", view, VIEWS)
         self.view, self.contrast = view, contrast
 
     def fit(self, lesson: Lesson) -> None:

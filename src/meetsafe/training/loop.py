@@ -122,7 +122,7 @@ def train_network(
     if start.step == start.steps:
         return
     logits = network.to(device).train().requires_grad_()
-    if base is None or start.blueprint is not None:
+    if start.blueprint is not None:
         network.to(memory_format=torch.channels_last)
     if base is not None and (start.blueprint is None or start.mean or start.std):
         logits = Logits(base, network)

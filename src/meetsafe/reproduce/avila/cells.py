@@ -18,6 +18,7 @@ from meetsafe.classifier.layers import LOGITS
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import ArraySource
 from meetsafe.detectors.base import fgsm_copies
+from meetsafe.detectors.bayes import bayes
 from meetsafe.evaluation.runs import Cell
 from meetsafe.reproduce.avila.scales import DETERMINISTIC, Setup
 from meetsafe.reproduce.avila.subjects import Subjects, floats
@@ -85,7 +86,8 @@ class Cells:
     @cached_property
     def _signal(self) -> BayesDistance:
         layers = NONE if self.setup.variant == DETERMINISTIC else OWN
-        signal = BayesDistance(list(FEATURES.values()), layers, passes=self.scale.passes)
+        signal = bayes(list(FEATURES.values()), layers, passes=self.scale.passes).signals[0]
+        assert isinstance(signal, BayesDistance)
         attack = partial(fgsm_copies, self.classifier)
         signal.fit(
             Lesson(self.classifier, self._images(self.references), attack, torch.Generator())
