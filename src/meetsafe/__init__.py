@@ -7,7 +7,7 @@ from meetsafe.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
     from meetsafe import bayes
-    from meetsafe.api import AttackResult, Guard, Report, Verdict, attack, audit, fit, load
+    from meetsafe.api import AttackResult, Guard, Report, Verdict, attack, audit, fit, harden, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "audit",
     "bayes",
     "fit",
+    "harden",
     "load",
 ]
 

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from time import monotonic
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.classifier import Classifier, InputOptions, plain_mode, wrap
+from meetsafe.data.images import height_and_width
 from meetsafe.data.labels import class_indices, find_labels
 from meetsafe.data.sources import Source, single_source
 from meetsafe.detectors.registry import DETECTORS
@@ -25,11 +28,13 @@ from meetsafe.guard.file import read_guard
 from meetsafe.guard.fitting import fit_guard
 from meetsafe.guard.split import parse_rate
 from meetsafe.guard.verdict import Verdict
+from meetsafe.hardening.job import Hardening, parse_duration, sentinel_geometry
+from meetsafe.hardening.run import Hardened, run_hardening
 from meetsafe.models.names import ModelLike
 from meetsafe.storage import PathLike
 from meetsafe.team import ALONE, Team
 
-__all__ = ["AttackResult", "Guard", "Report", "Verdict", "attack", "audit", "fit", "load"]
+__all__ = ["AttackResult", "Guard", "Report", "Verdict", "attack", "audit", "fit", "harden", "load"]
 
 LABEL_SAMPLE = 200
 
@@ -83,6 +88,48 @@ def fit(
     if verbose:
         print(guard.summary(), file=sys.stderr)
     return guard
+
+
+@plain_mode()
+def harden(
+    model: ModelLike,
+    images: Any,
+    path: PathLike,
+    *,
+    norm: str = "linf",
+    eps: float | str,
+    time: float | str = "30m",
+    smoothing: float = 0.0,
+    epochs: int = 200,
+    width: float | None = None,
+    sentinel_size: int | tuple[int, int] | None = None,
+    seed: int = 0,
+    team: Team = ALONE,
+    **options: Unpack[InputOptions],
+) -> Hardened:
+    """Train a sentinel for `fit`: a small robust network that the model teaches.
+
+    Args:
+        model: As for `fit`.
+        images: As many as you have, with or without labels. The model's training images will do.
+        path: The checkpoint to write. The same call resumes it if interrupted.
+        norm: "linf" or "l2".
+        eps: The budget to withstand, in [0, 1] pixel units: 0.5 or "8/255".
+        time: How long it may all take: seconds, or text such as "20m" or "1h30m".
+        smoothing: The deviation of noise to train under, for a guard that `audit` can certify.
+        epochs: Stop after this many, even if there is time left.
+        width: Scales the network's channels; by default, the time decides.
+        sentinel_size: Its input; by default the model's, shrunk to at most 64x64 pixels.
+        seed: Decides every draw.
+        team: Processes that share the work, from `meetsafe.team.launched`.
+        **options: Those of `fit` about the model and its input.
+    """
+    began, budget = monotonic(), Budget.parse(norm, eps)
+    job = Hardening(budget, parse_duration(time), epochs, width, smoothing, _checked_seed(seed))
+    teacher, source = wrap(model, images, seed=job.seed, **options)
+    size = None if sentinel_size is None else height_and_width(sentinel_size)
+    geometry = sentinel_geometry(teacher.geometry, size)
+    return run_hardening(teacher, teacher.images(source), geometry, job, Path(path), team, began)
 
 
 @plain_mode()

@@ -15,7 +15,7 @@ MODEL is one of:
   timm:NAME, hf:NAME, torchvision:NAME   a hub's model, with its own preprocessing
   file.py:function                       your function, which returns an nn.Module
   file.pt2                               a torch.export archive
-  file.safetensors                       a checkpoint from `meetsafe train`"""
+  file.safetensors                       a checkpoint from `meetsafe train` or `harden`"""
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -34,7 +34,9 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
         raise click.BadParameter("write one number, or one a channel: 0.485,0.456,0.406") from None
 
 
-def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
+def parse_size(
+    ctx: click.Context, param: click.Parameter, text: str | None
+) -> tuple[int, int] | None:
     if text is None:
         return None
     height, _, width = text.lower().partition("x")
@@ -88,7 +90,7 @@ device_option = click.option(
     "--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"
 )
 size_option = click.option(
-    "--size", callback=_size, help="The model's input: 224 or HxW.  [default: the images']"
+    "--size", callback=parse_size, help="The model's input: 224 or HxW.  [default: the images']"
 )
 space_option = click.option(
     "--space",

@@ -1,4 +1,4 @@
-"""The networks that `train` builds: ResNets and VGGs, adapted to small images."""
+"""The networks that we train: ResNets and VGGs adapted to small images, and the sentinel."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -71,6 +71,28 @@ def _vgg(depths: Sequence[int], channels: int, base: int) -> Stages:
     return stages, channels
 
 
+class Skip(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        changed: Tensor = super().forward(maps)
+        return maps + changed
+
+
+def _sentinel(channels: int, base: int) -> Stages:
+    """Halves the image at once: what survives an attack is coarse, and fine maps cost the most."""
+
+    def unit(inputs: int, outputs: int, side: int = 3, stride: int = 1) -> nn.Module:
+        conv = nn.Conv2d(inputs, outputs, side, stride, 1, bias=False)
+        return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.SiLU())
+
+    stages: dict[str, nn.Module] = {}
+    for index, depth in enumerate((1, 2, 1)):
+        outputs = base * 2**index
+        entry = unit(channels, outputs, 3 if index else 4, stride=2)
+        body = Skip(*(unit(outputs, outputs) for _ in range(depth)))
+        stages[f"stage{index + 1}"], channels = nn.Sequential(entry, body), outputs
+    return stages, channels
+
+
 BODIES: Registry[Stages] = Registry(
     "architecture",
     {
@@ -79,6 +101,7 @@ BODIES: Registry[Stages] = Registry(
         "vgg13": partial(_vgg, (2, 2, 2, 2, 2)),
         "vgg16": partial(_vgg, (2, 2, 3, 3, 3)),
         "vgg19": partial(_vgg, (2, 2, 4, 4, 4)),
+        "sentinel": _sentinel,
     },
 )
 

@@ -1,4 +1,4 @@
-"""Checkpoints that `train` writes. docs/formats.md describes the layout."""
+"""Checkpoints that `train` and `harden` write. docs/formats.md describes the layout."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -111,6 +111,7 @@ def from_checkpoint(path: Path, bare: nn.Module | None = None) -> Model:
         checkpoint.std,
         checkpoint.class_names,
         checkpoint.trained_on,
+        smoothing=checkpoint.job.get("hardening", {}).get("smoothing", 0.0),
     )
     if bare is not None:
         return replace(model, name=None)

@@ -18,6 +18,8 @@ class Model:
     `trained_on` holds the hashes of its training images, if they are known.
     `batch_limits` are the fewest and the most images that the module takes in one call.
     `blueprint` or `hub_name` can build its architecture again, without its weights.
+    `takes` is the module's own input shape, if batches must be resampled for it.
+    `smoothing` is the deviation of the noise that `harden` trained it under.
     """
 
     module: nn.Module
@@ -30,3 +32,5 @@ class Model:
     batch_limits: tuple[int, int] = (1, ANY_BATCH)
     blueprint: Blueprint | None = None
     hub_name: str | None = None
+    takes: tuple[int, int, int] | None = None
+    smoothing: float = 0.0

@@ -20,7 +20,7 @@ from meetsafe.storage import PathLike, kind_of
 
 ModelLike = nn.Module | Model | PathLike
 
-FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or `train`'s checkpoint"
+FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or a checkpoint"
 
 
 def runs_no_code(name: str) -> bool:

@@ -15,6 +15,7 @@ from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet, common_shape
 from meetsafe.data.labels import Classes, classes_in, find_labels
 from meetsafe.data.published import Labelled
+from meetsafe.ops.resampling import resampled
 from meetsafe.ops.squeezers import to_bytes
 
 PADDING = 4
@@ -55,24 +56,31 @@ class Examples:
         images = ImageSet.of(
             data.source, geometry, max(1, READ_VALUES // math.prod(geometry.shape))
         )
+        return cls.stored(images, labels.indices, geometry, classes)
+
+    @classmethod
+    def stored(cls, images: ImageSet, labels: Tensor, geometry: Geometry, classes: Classes) -> Self:
+        """The images resampled to this geometry, with the hashes that they had before."""
         shape = len(images), geometry.height, geometry.width, geometry.channels
         with tempfile.TemporaryFile() as file:
             pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
         hashes, moments, done = [], torch.zeros(2, geometry.channels, dtype=torch.float64), 0
         for batch in images.tracked("Reading images"):
-            pixels[done : done + len(batch)] = to_bytes(batch).permute(0, 2, 3, 1)
             hashes.append(image_hashes(batch))
+            batch = resampled(batch, geometry.shape)
+            pixels[done : done + len(batch)] = to_bytes(batch).permute(0, 2, 3, 1)
             moments += torch.stack([batch.mean((2, 3)).sum(0), batch.square().mean((2, 3)).sum(0)])
             done += len(batch)
         mean, square = moments / done
         std = (square - mean.square()).clamp(min=1e-6).sqrt()
-        return cls(pixels, labels.indices, torch.cat(hashes), geometry, classes, mean, std)
+        return cls(pixels, labels, torch.cat(hashes), geometry, classes, mean, std)
 
 
-def draw_moves(count: int, generator: torch.Generator, *, flip: bool, crop: bool = True) -> Tensor:
+def draw_moves(
+    count: int, generator: torch.Generator, *, flip: bool, reach: int = PADDING
+) -> Tensor:
     """For each image: its crop's top and left in the padded image, and whether it is mirrored."""
-    offsets = torch.randint(2 * PADDING + 1, (count, 2), generator=generator)
-    offsets = offsets if crop else offsets.fill_(PADDING)
+    offsets = PADDING - reach + torch.randint(2 * reach + 1, (count, 2), generator=generator)
     return torch.cat([offsets, torch.randint(1 + flip, (count, 1), generator=generator)], 1)
 
 

@@ -3,12 +3,11 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,15 +18,15 @@ from meetsafe.classifier.tuned import has_bfloat16
 from meetsafe.feedback import progress
 from meetsafe.randomness import seeded
 from meetsafe.team import ALONE, Team
-from meetsafe.training.examples import Examples, augmented, draw_moves
+from meetsafe.training.batches import Batches, seed_from
+from meetsafe.training.examples import PADDING, Examples
 from meetsafe.training.recipe import Recipe, radius_in_pixels
 from meetsafe.training.regimes import half_attacked, losses
 from meetsafe.training.start import starting_point
+from meetsafe.training.state import check_finite, restore_state, state_of
 
 MOMENTUM = 0.9
 SAVE_EVERY_SECONDS = 30.0
-# Batch normalisation needs this many images on each rank.
-SMALLEST_SHARE = 2
 
 
 class Logits(nn.Module):
@@ -54,31 +53,6 @@ class Loss(nn.Module):
         return losses(self.regime, self.logits(images), labels).mean() + kl(self) / self.examples
 
 
-def _seed_from(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-def _batches(
-    examples: Examples, recipe: Recipe, first: int, team: Team, device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """This rank's part of each step from `first` on. An epoch's number decides its draws."""
-    pixels, per_epoch = examples.pixels, math.ceil(len(examples) / recipe.batch_size)
-    if len(examples) // per_epoch < SMALLEST_SHARE * team.size:
-        raise ValueError(f"a batch needs at least {SMALLEST_SHARE * team.size} images")
-    if device.type == "cuda" and 4 * pixels.numel() < torch.cuda.mem_get_info(device)[0]:
-        pixels = pixels.to(device)
-    for epoch in range(first // per_epoch, recipe.epochs):
-        generator = torch.Generator().manual_seed(_seed_from(recipe.seed, epoch))
-        order = torch.randperm(len(examples), generator=generator)
-        moves = draw_moves(len(order), generator, flip=recipe.flip, crop=recipe.crop)
-        columns = order.to(pixels.device), moves.to(device), examples.labels[order].to(device)
-        # Batches of nearly one size leave no small last one.
-        steps = list(zip(*(column.tensor_split(per_epoch) for column in columns), strict=True))
-        for step in steps[max(0, first - epoch * per_epoch) :]:
-            rows, own_moves, own_labels = (part[team.rank :: team.size] for part in step)
-            yield augmented(pixels[rows].to(device), own_moves), own_labels
-
-
 def _optimiser(
     network: nn.Module, recipe: Recipe, stored: dict[str, Tensor]
 ) -> torch.optim.Optimizer:
@@ -97,11 +71,7 @@ def _optimiser(
         [{"params": own, "speed": s, "weight_decay": d} for (s, d), own in groups.items()],
         fused=True,
     )
-    for key, value in stored.items():
-        name, _, part = key.rpartition(".")
-        # The fused step needs state in its weight's own memory layout.
-        like = torch.empty_like(weights[name] if value.ndim else value, device=weights[name].device)
-        optimiser.state[weights[name]][part] = like.copy_(value)
+    restore_state(network, stored, optimiser)
     return optimiser
 
 
@@ -126,32 +96,30 @@ def train_network(
         network.to(memory_format=torch.channels_last)
     if base is not None and (start.blueprint is None or start.mean or start.std):
         logits = Logits(base, network)
-    weights = dict(network.named_parameters())
     optimiser = _optimiser(network, recipe, start.optimiser)
     loss_of: nn.Module = Loss(logits, recipe.regime, len(examples))
     if team.size > 1:
         loss_of = DistributedDataParallel(loss_of, find_unused_parameters=start.blueprint is None)
     radius = radius_in_pixels(recipe.radius, recipe.space, examples.std)
     eps = radius / math.sqrt(math.prod(examples.geometry.shape))
+    batches = Batches(examples, recipe.batch_size, recipe.flip, PADDING * recipe.crop, recipe.seed)
     low_precision = recipe.mixed_precision and has_bfloat16(device)
 
     def save(step: int) -> None:
-        if not all(weight.isfinite().all() for weight in weights.values()):
-            raise ValueError(f"training diverged by step {step:,}; lower the learning rate")
-        parts = {f"{n}.{k}": v for n, w in weights.items() for k, v in optimiser.state[w].items()}
-        state = replace(start, step=step, weights=network.state_dict())
-        replace(state, optimiser=parts if step < start.steps else {}).save(path)
+        check_finite(network, step)
+        parts = state_of(network, optimiser) if step < start.steps else {}
+        replace(start, step=step, weights=network.state_dict(), optimiser=parts).save(path)
 
     saved_at = time.monotonic()
     with (
         progress("Training", start.steps - start.step) as advance,
         torch.backends.cudnn.flags(enabled=True, deterministic=True),
     ):
-        batches = _batches(examples, recipe, start.step, team, device)
-        for step, (images, labels) in enumerate(batches, start.step + 1):
+        stream = islice(batches.stream(start.step, team, device), start.steps - start.step)
+        for step, (images, labels) in enumerate(stream, start.step + 1):
             with (
                 # So that Bayesian layers and dropout draw the same after a kill.
-                seeded(_seed_from(recipe.seed, step, team.rank + 1), device),
+                seeded(seed_from(recipe.seed, step, team.rank + 1), device),
                 # Within a caller's own autocast, cached casts would outlive the weights' update.
                 torch.autocast(device.type, torch.bfloat16, low_precision, cache_enabled=False),
             ):

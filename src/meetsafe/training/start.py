@@ -2,8 +2,9 @@
 
 import copy
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,25 +25,41 @@ from meetsafe.training.recipe import Recipe
 def starting_point(
     examples: Examples, recipe: Recipe, path: Path, base: Classifier | None
 ) -> tuple[Checkpoint, nn.Module]:
-    """The checkpoint of this very job, or a new one. Any other file at the path is kept safe."""
     data = tensor_digest(torch.stack([examples.hashes, examples.labels])).hex()
     job = {"recipe": asdict(recipe), "data": data, "base": base and fingerprint(base.module)}
-    if path.exists():
-        check_replaceable(path, KIND)
-        if (stored := Checkpoint.load(path)).job != job:
-            raise ValueError(
-                f"{path}: was trained with other settings or data; choose another name"
-            )
+    if stored := resumed(path, job):
         return stored, stored.network(None if base is None else copy.deepcopy(base.module))
-    model = _untrained(examples, recipe) if base is None else base.model
+    if base is None:
+        model = untrained(
+            examples, recipe.architecture, recipe.width, recipe.seed, recipe.regime == "rce"
+        )
+    else:
+        model = base.model
     network = _with_bayesian_layers(model.module, recipe, None if base is None else SPREAD)
+    steps = recipe.epochs * math.ceil(len(examples) / recipe.batch_size)
+    return first_checkpoint(replace(model, module=network), examples, job, steps), network
+
+
+def resumed(path: Path, job: dict[str, Any]) -> Checkpoint | None:
+    """The checkpoint of this very job, if there is one. Any other file at the path is kept safe."""
+    if not path.exists():
+        return None
+    check_replaceable(path, KIND)
+    if (stored := Checkpoint.load(path)).job != job:
+        raise ValueError(f"{path}: was trained with other settings or data; choose another name")
+    return stored
+
+
+def first_checkpoint(
+    model: Model, examples: Examples, job: dict[str, Any], steps: int
+) -> Checkpoint:
     earlier = [] if model.trained_on is None else [model.trained_on]
-    start = Checkpoint(
+    return Checkpoint(
         blueprint=model.blueprint,
         hub_name=model.hub_name,
         bayesian={
             name: [layer.posterior.name, layer.posterior.prior]
-            for name, layer in bayesian_layers(network).items()
+            for name, layer in bayesian_layers(model.module).items()
         },
         geometry=examples.geometry,
         mean=list(model.mean or ()) or None,
@@ -50,18 +67,19 @@ def starting_point(
         class_names=list(examples.classes.names or ()) or None,
         job=job,
         step=0,
-        steps=recipe.epochs * math.ceil(len(examples) / recipe.batch_size),
+        steps=steps,
         weights={},
         optimiser={},
         trained_on=torch.cat([examples.hashes, *earlier]).unique(),
     )
-    return start, network
 
 
-def _untrained(examples: Examples, recipe: Recipe) -> Model:
+def untrained(
+    examples: Examples, architecture: str, width: float, seed: int, reverse: bool = False
+) -> Model:
     sizes = examples.geometry.channels, examples.classes.count
-    blueprint = Blueprint(recipe.architecture, recipe.width, *sizes, recipe.regime == "rce")
-    with seeded(recipe.seed):
+    blueprint = Blueprint(architecture, width, *sizes, reverse)
+    with seeded(seed):
         network = Network(blueprint)
     network.mean[:, 0, 0], network.std[:, 0, 0] = examples.mean, examples.std
     return Model(network, blueprint=blueprint)

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import meetsafe
+from meetsafe.cli.options import (
+    EPS_HELP,
+    MODEL_HELP,
+    given,
+    model_options,
+    norm_choice,
+    output_option,
+    parse_size,
+    seed_option,
+)
+from meetsafe.cli.terminal import SharedCommand, printable, say, team
+
+
+@click.command(cls=SharedCommand, epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("clean", type=click.Path(exists=True, path_type=Path))
+@output_option("The sentinel to write, or to resume.", required=True)
+@click.option("--norm", type=norm_choice, default="linf")
+@click.option("--eps", required=True, help=EPS_HELP)
+@click.option("--time", default="30m", help="How long it may take, as 90s, 20m or 1h30m.")
+@click.option("--smoothing", default=0.0, help="Noise to train under, for `audit --certify`.")
+@click.option("--epochs", default=200, help="Stop after this many, even with time left.")
+@click.option("--width", type=float, help="Scales the sentinel's channels.  [default: by time]")
+@click.option(
+    "--sentinel-size", callback=parse_size, help="Its input.  [default: the model's, up to 64]"
+)
+@model_options
+@seed_option
+def harden(model: str, clean: Path, output: Path, **options: Any) -> None:
+    """Train a sentinel, with which a guard resists an attacker who knows it.
+
+    CLEAN is a folder or an .npz file with as many images as you have; MODEL's training images will
+    do. MODEL labels them, and is left as it is. After a kill, the same command resumes.
+
+    \b
+    Example:
+      meetsafe harden net.py:build train/ --norm l2 --eps 0.5 --time 1h -o sentinel.safetensors
+      meetsafe fit net.py:build clean/ --sentinel sentinel.safetensors -o guard.safetensors
+    """
+    say(repr(meetsafe.harden(model, clean, output, team=team(), **given(options))))
+    say(f"Wrote {printable(output)}; give it to `meetsafe fit` with --sentinel")

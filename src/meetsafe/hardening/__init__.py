@@ -1,0 +1,1 @@
+"""Training a sentinel from a model and unlabelled images, within a time budget."""

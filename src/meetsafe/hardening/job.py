@@ -1,0 +1,61 @@
+"""What `harden` is asked for."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from meetsafe.attacks.budget import Budget
+from meetsafe.data.geometry import Geometry
+
+# Larger images are shrunk to this many pixels: robust features are coarse.
+MAX_PIXELS = 64 * 64
+SECONDS = {"s": 1, "m": 60, "h": 3600}
+DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([smh])[a-z]*\s*")
+
+
+def parse_duration(duration: float | str) -> float:
+    """Seconds, from a number of them or from text such as 90s, 20m or 1h30m."""
+    if isinstance(duration, str):
+        text = duration.strip().lower()
+        parts = [] if DURATION.sub("", text) else DURATION.findall(text)
+        seconds = sum(float(number) * SECONDS[unit] for number, unit in parts)
+    else:
+        seconds = float(duration)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"write the time with its unit, as 90s, 20m or 1h30m; got {duration!r}")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Hardening:
+    """Training ends after `seconds` or `epochs`, whichever comes first.
+
+    With no `width`, the time decides it. `smoothing` is the deviation of noise on every image.
+    """
+
+    budget: Budget
+    seconds: float
+    epochs: int = 200
+    width: float | None = None
+    smoothing: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.budget.bounded or self.budget.eps == 0:
+            raise ValueError("hardening needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
+        if self.epochs < 1 or not (self.width is None or 0 < self.width < math.inf):
+            raise ValueError("epochs and width must be above 0")
+        if not 0 <= self.smoothing < math.inf:
+            raise ValueError(f"smoothing must be 0 or more, not {self.smoothing}")
+        if self.smoothing and self.budget.norm != "l2":
+            raise ValueError("smoothing certifies l2 budgets only; give norm l2, or leave it out")
+
+
+def sentinel_geometry(teacher: Geometry, size: tuple[int, int] | None) -> Geometry:
+    shrink = min(1.0, math.sqrt(MAX_PIXELS / (teacher.height * teacher.width)))
+    height, width = size or (round(teacher.height * shrink), round(teacher.width * shrink))
+    if min(height, width) < 2:
+        raise ValueError(f"a sentinel needs images of at least 2x2 pixels, not {height}x{width}")
+    if (height, width) == teacher.shape[1:]:
+        return teacher
+    return Geometry(teacher.channels, height, width)
