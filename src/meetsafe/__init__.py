@@ -7,7 +7,18 @@ from meetsafe.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
     from meetsafe import bayes
-    from meetsafe.api import AttackResult, Guard, Report, Verdict, attack, audit, fit, harden, load
+    from meetsafe.api import (
+        AttackResult,
+        Guard,
+        Report,
+        Verdict,
+        attack,
+        audit,
+        export,
+        fit,
+        harden,
+        load,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +30,7 @@ __all__ = [
     "attack",
     "audit",
     "bayes",
+    "export",
     "fit",
     "harden",
     "load",

@@ -16,25 +16,37 @@ from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.classifier import Classifier, InputOptions, plain_mode, wrap
+from meetsafe.classifier.setup import wrap_sentinel
 from meetsafe.data.images import height_and_width
 from meetsafe.data.labels import class_indices, find_labels
 from meetsafe.data.sources import Source, single_source
 from meetsafe.detectors.registry import DETECTORS
 from meetsafe.evaluation.audit import Settings, run_audit
 from meetsafe.evaluation.report import Report
-from meetsafe.feedback import warn
+from meetsafe.feedback import needing_extra, warn
 from meetsafe.guard.core import Guard
-from meetsafe.guard.file import read_guard
+from meetsafe.guard.file import Given, read_guard
 from meetsafe.guard.fitting import fit_guard
 from meetsafe.guard.split import parse_rate
 from meetsafe.guard.verdict import Verdict
-from meetsafe.hardening.job import Hardening, parse_duration, sentinel_geometry
+from meetsafe.hardening.job import Hardening, checked_smoothing, parse_duration, sentinel_geometry
 from meetsafe.hardening.run import Hardened, run_hardening
 from meetsafe.models.names import ModelLike
 from meetsafe.storage import PathLike
 from meetsafe.team import ALONE, Team
 
-__all__ = ["AttackResult", "Guard", "Report", "Verdict", "attack", "audit", "fit", "harden", "load"]
+__all__ = [
+    "AttackResult",
+    "Guard",
+    "Report",
+    "Verdict",
+    "attack",
+    "audit",
+    "export",
+    "fit",
+    "harden",
+    "load",
+]
 
 LABEL_SAMPLE = 200
 
@@ -43,6 +55,12 @@ def _divided(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     """The options about the model and its input, and the rest."""
     about_input = {k: v for k, v in options.items() if k in InputOptions.__annotations__}
     return about_input, {k: v for k, v in options.items() if k not in about_input}
+
+
+def _checked_guard(guard: Guard) -> Guard:
+    if not isinstance(guard, Guard):
+        raise ValueError(f"this takes a guard from fit or load, not {type(guard).__name__}")
+    return guard
 
 
 def _checked_seed(seed: int) -> int:
@@ -58,6 +76,8 @@ def fit(
     alarm_rate: float | str = 0.05,
     *,
     detector: str = "default",
+    sentinel: ModelLike | None = None,
+    smoothing: float | None = None,
     labels: Any = None,
     seed: int = 0,
     exact: bool = False,
@@ -71,18 +91,31 @@ def fit(
         clean_images: A tensor, an array, PIL images, paths, a folder, a Dataset or a DataLoader.
         alarm_rate: The share of clean images that may be flagged: 0.05 or "5%".
         detector: A detector's name.
+        sentinel: A robust classifier over the same classes, such as one from `harden`.
+        smoothing: The deviation of noise under which the sentinel judges, so that `audit` can
+            certify the guard. By default, the noise that `harden` trained it under.
         labels: Optional. They only check that the model and the images belong together.
         seed: Decides the split and every other draw.
-        exact: Run extra views just as the first, not in a faster memory layout.
+        exact: Judge on the model itself, not on a faster copy.
         verbose: Print the guard's summary to standard error.
         **options: `mean` and `std` for a module that expects normalised input; `size` if the
             images do not show the model's; `weights` and `device` for a model name;
-            `batch_size`; and the detector's own options, such as `layer`.
+            `batch_size`; and the detector's own options, such as `layer`. The sentinel has
+            `sentinel_mean`, `sentinel_std`, `sentinel_size` and `sentinel_weights`.
     """
+    prefixed = [name for name in options if name.startswith("sentinel_")]
+    about_sentinel = {name.removeprefix("sentinel_"): options.pop(name) for name in prefixed}
+    if sentinel is None and (prefixed or smoothing):
+        raise ValueError(f"{[*prefixed, 'smoothing'][0]} goes with a sentinel; give one")
     about_input, about_detector = _divided(options)
     rate, unfitted = parse_rate(alarm_rate), DETECTORS.make(detector, **about_detector)
     classifier, source = wrap(model, clean_images, seed=_checked_seed(seed), **about_input)
-    classifier.exact = exact
+    if sentinel is not None:
+        classifier.sentinel = wrap_sentinel(sentinel, classifier, **about_sentinel)
+        noise = classifier.sentinel.model.smoothing if smoothing is None else smoothing
+        unfitted = unfitted.with_sentinel(checked_smoothing(noise), rate)
+    for member in classifier.members:
+        member.exact = exact
     known = find_labels(source, labels, classifier.classes)
     guard = fit_guard(classifier, classifier.images(source), known, unfitted, detector, rate)
     if verbose:
@@ -138,13 +171,17 @@ def load(
     model: ModelLike | None = None,
     *,
     weights: PathLike | None = None,
+    sentinel: ModelLike | None = None,
+    sentinel_weights: PathLike | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     exact: bool = False,
 ) -> Guard:
-    """Open a guard file. `model` may be left out if it was a hub's name or a checkpoint."""
-    guard = Guard(read_guard(path, model, weights, device, batch_size))
-    guard.classifier.exact = exact
+    """Open a guard file. A model or sentinel that was a hub's or a checkpoint may be left out."""
+    given = Given(model, weights, device, batch_size), Given(sentinel, sentinel_weights)
+    guard = Guard(read_guard(path, *given))
+    for member in guard.classifier.members:
+        member.exact = exact
     return guard
 
 
@@ -254,6 +291,7 @@ def audit(
     eps: float | str,
     effort: str = "default",
     count: int | None = None,
+    certify: bool = False,
     seed: int = 0,
     exact: bool = False,
     work_dir: PathLike | None = None,
@@ -269,15 +307,14 @@ def audit(
         eps: The budget in [0, 1] pixel units: 0.5 or "8/255".
         effort: "quick", "default" or "thorough".
         count: How many correctly classified images to attack; by default, the effort decides.
+        certify: Also prove an upper bound on evasion. It needs l2 and a smoothed sentinel.
         seed: Decides which images, and random starts.
         exact: Search on the model itself, not on a faster copy.
         work_dir: A folder for finished parts, from which the same call resumes if interrupted.
         team: Processes that share the work, from `meetsafe.team.launched`.
     """
-    if not isinstance(guard, Guard):
-        raise ValueError(f"audit takes a guard from fit or load, not {type(guard).__name__}")
-    settings = Settings(Budget.parse(norm, eps), effort, count, _checked_seed(seed), exact)
-    classifier = guard.classifier
+    settings = Settings(Budget.parse(norm, eps), effort, count, _checked_seed(seed), exact, certify)
+    classifier = _checked_guard(guard).classifier
     source = single_source(images, classifier.geometry.channels)
     truth, labelled = _labels_or_predictions(classifier, source, labels)
     return run_audit(
@@ -289,3 +326,17 @@ def audit(
         work_dir=work_dir,
         team=team,
     )
+
+
+@plain_mode()
+def export(guard: Guard, path: PathLike, images: Any = None) -> None:
+    """Write the model and its guard as one ONNX graph, once that agrees with them in ONNX Runtime.
+
+    It is checked on made-up images, and on `images` if you give some.
+    """
+    with needing_extra("onnx"):
+        from meetsafe.exporting.writing import write_onnx
+
+    classifier = _checked_guard(guard).classifier
+    source = None if images is None else single_source(images, classifier.geometry.channels)
+    write_onnx(guard, Path(path), classifier.images(source).tracked("Checking") if source else ())

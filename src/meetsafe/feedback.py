@@ -1,8 +1,8 @@
 """What the library tells its user while it works: warnings and progress."""
 
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
@@ -29,6 +29,16 @@ def short_list(items: Iterable[object]) -> str:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into advice."""
+    try:
+        yield
+    except ImportError as error:
+        advice = f"install meetsafe's [{extra}] extra: {first_line(error)}"
+        raise ValueError(f"this needs a package that is missing; {advice}") from error
 
 
 def no_display(description: str, total: int | None) -> AbstractContextManager[Advance]:

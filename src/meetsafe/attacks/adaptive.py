@@ -1,6 +1,5 @@
 """The attacker who knows the guard: an ensemble that keeps each image's first win."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,13 +8,17 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.apgd import AutoStepper
-from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.base import Attack
+from meetsafe.attacks.joint import Joint, likeliest_targets
 from meetsafe.attacks.pgd import Pgd
 from meetsafe.attacks.pursuit import (
+    COARSE,
+    FINE,
+    USUAL,
     Hinge,
     MakeStepper,
     Rule,
-    SmoothStepper,
+    SentinelFirst,
     cross_entropy,
     orthogonal,
     pursue,
@@ -23,36 +26,13 @@ from meetsafe.attacks.pursuit import (
     sparing_flats,
 )
 from meetsafe.attacks.square import Square
+from meetsafe.attacks.tally import Search, Tally
 from meetsafe.attacks.task import Task
 
 # Shares of a change that fools the bare model: a fainter copy may fool it too, and pass.
 TRANSFER_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15)
 # Classes ranked lower than this get half the steps on the guard.
 LIKELY_TARGETS = 3
-FINE, USUAL, COARSE = (partial(SmoothStepper, stride=share) for share in (0.015, 0.05, 0.2))
-
-# From the images still open and a start for each: a candidate for each.
-Search = Callable[[Task, Tensor], Tensor]
-
-
-class Tally:
-    """Each image's win, or its nearest miss while it has none."""
-
-    def __init__(self, task: Task, hopeful: Tensor | None = None) -> None:
-        self.task, self.best = task, Best(task.clean)
-        self.won = torch.zeros_like(task.labels) > 0
-        self.hopeful = ~self.won if hopeful is None else hopeful
-        self.run(lambda task, start: start, task.clean)
-
-    def run(self, search: Search, start: Tensor | None = None) -> None:
-        """Search on the open images, from `start` or from their nearest misses."""
-        if len(rows := (self.hopeful & ~self.won).nonzero()[:, 0]) == 0:
-            return
-        task = self.task[rows]
-        found = search(task, (self.best.images if start is None else start)[rows])
-        response = task.exact().respond(found := task.budget.admit(found, task.clean))
-        self.won[rows] = won = task.won(response)
-        self.best.offer(found, task.hinge(response).masked_fill(won, torch.inf), rows=rows)
 
 
 def _aimed(rank: int, search: Search) -> Search:
@@ -79,7 +59,8 @@ class Adaptive(Attack):
     """First fools the bare model, then takes on the guard wherever that worked.
 
     `steps` is for each gradient search, and `queries` for each Square; each of the top `targets`
-    wrong classes gets searches of its own. Without `gradients`, only Square runs.
+    wrong classes gets searches of its own. Without `gradients`, only Square runs. A guard with
+    a sentinel gets the searches of `Joint`.
     """
 
     steps: int = 100
@@ -88,6 +69,9 @@ class Adaptive(Attack):
     gradients: bool = True
 
     def search(self, task: Task) -> Tensor:
+        if (sentinel := task.objective.bottleneck) is not None:
+            joint = Joint(self.steps, self.queries, self.targets, self.gradients)
+            return joint.search(task, sentinel)
         bare = Tally(task.unguarded())
         self._fool(bare)
         if not task.guarded:
@@ -160,4 +144,7 @@ class HingeSearch(Attack):
     steps: int = 100
 
     def search(self, task: Task) -> Tensor:
-        return pursue(task, task.clean, self.steps, Hinge(), USUAL)
+        if (sentinel := task.objective.bottleneck) is None:
+            return pursue(task, task.clean, self.steps, Hinge(), USUAL)
+        aimed = replace(task, targets=likeliest_targets(task, sentinel, 1)[0])
+        return pursue(aimed, task.clean, self.steps, SentinelFirst(10), USUAL)

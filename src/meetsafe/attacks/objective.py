@@ -48,6 +48,10 @@ class Objective(Protocol):
     def redrawn(self) -> "Objective":
         """The objective as an attacker without that key can run it: with new draws each call."""
 
+    @property
+    def bottleneck(self) -> "Backing | None":
+        """A cheaper objective that every win also meets, and that stops most searches."""
+
 
 @dataclass(frozen=True)
 class Unguarded:
@@ -55,6 +59,7 @@ class Unguarded:
 
     classifier: Classifier
     threshold: None = None
+    bottleneck: None = None
     layers: set[str] = field(default_factory=set)
 
     @property
@@ -71,6 +76,40 @@ class Unguarded:
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         trace = self.classifier.trace(images)
         return trace.label, ~trace.logits.isfinite().all(1)
+
+
+@dataclass(frozen=True)
+class Backing:
+    """A sentinel alone, which accepts a class whose support is at least `threshold`.
+
+    `supports` gives that for each image and class, from a classifier that carries the sentinel,
+    in so many `passes`.
+    """
+
+    classifier: Classifier
+    supports: Callable[[Tensor, Classifier], Tensor]
+    threshold: float
+    passes: int = 1
+    layers: set[str] = field(default_factory=set)
+    keyed: bool = False
+
+    @property
+    def bottleneck(self) -> "Backing":
+        return self
+
+    def redrawn(self) -> "Backing":
+        return self
+
+    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
+        supports = self.supports(images, classifier)
+        chosen = choose(supports.detach())[:, None]
+        logits = torch.zeros_like(supports).scatter(1, chosen, 1.0)
+        return Response(logits, self.threshold - supports.gather(1, chosen))
+
+    @torch.no_grad()
+    def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        best = self.supports(images, self.classifier).max(1)
+        return best.indices, ~(best.values >= self.threshold)
 
 
 class Copies:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,7 +13,7 @@ from meetsafe.attacks.adam import Adam
 from meetsafe.attacks.base import Best, cosine
 from meetsafe.attacks.budget import per_image, unit_length
 from meetsafe.attacks.objective import Response
-from meetsafe.attacks.task import Task
+from meetsafe.attacks.task import ALARM_HINGE, Task
 from meetsafe.ops.gradients import gradient_of
 
 # An exact check costs several steps, so wins are gathered and checked every so often.
@@ -34,6 +35,17 @@ class Hinge:
 
     def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
         gain = task.hinge(response, self.weight)
+        return gain, gradient_of(gain, leaf)
+
+
+@dataclass(frozen=True)
+class SentinelFirst:
+    """The hinge, with the last alarm weighted: a robust network's gradients are faint."""
+
+    weight: float
+
+    def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+        gain = task.hinge(response) - self.weight * (response.alarms[:, -1] + ALARM_HINGE).relu()
         return gain, gradient_of(gain, leaf)
 
 
@@ -96,6 +108,7 @@ class SmoothStepper:
 
 
 MakeStepper = Callable[[Task, Tensor, int], Stepper]
+FINE, USUAL, COARSE = (partial(SmoothStepper, stride=share) for share in (0.015, 0.05, 0.2))
 
 
 def pursue(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: MakeStepper) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from meetsafe.data.sources import Source
 from meetsafe.feedback import progress
 from meetsafe.models.model import Model
 from meetsafe.ops.layout import CHANNELS_LAST_BATCH, channels_last
+from meetsafe.ops.resampling import resampled
 from meetsafe.randomness import seeded
 
 NOT_FINITE = "the model's output for it is NaN or infinite"
@@ -51,11 +52,15 @@ def plain_mode() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Trace:
-    """One pass: logits, the class to judge, and tapped layers as (N, channels, positions)."""
+    """One pass: logits, the class to judge, and tapped layers as (N, channels, positions).
+
+    `views` holds, by signal, the logits of extra views that shared the pass.
+    """
 
     logits: Tensor
     label: Tensor
     features: dict[str, Tensor] = field(default_factory=dict)
+    views: dict[object, Sequence[Tensor]] = field(default_factory=dict)
 
 
 class Classifier:
@@ -63,11 +68,14 @@ class Classifier:
 
     The module is borrowed for each call and handed back as it came. A model that is random in eval
     mode has its softmax averaged over `draws` passes, the same ones for an image in any batch.
+    A guard's classifier may carry a `sentinel`, which takes the same images.
     """
 
     draws = 8
     repeatable = True
     exact = False
+    shares_passes = False
+    sentinel: "Classifier | None" = None
 
     def __init__(
         self, model: Model, geometry: Geometry, *, seed: int = 0, batch_size: int | None = None
@@ -96,6 +104,10 @@ class Classifier:
     @property
     def device(self) -> torch.device:
         return self._weight().device
+
+    @property
+    def members(self) -> list["Classifier"]:
+        return [self] if self.sentinel is None else [self, self.sentinel]
 
     @property
     def batch_size(self) -> int:
@@ -248,7 +260,7 @@ class Classifier:
 
         with watching(self.module, {layer.path for layer in taps.values()}, seen):
             outputs[LOGITS] = self.bare_logits(self._one_call(images))[..., None]
-        return {name: output[: len(images)] for name, output in outputs.items()}
+        return {name: output[: images.shape[0]] for name, output in outputs.items()}
 
     def _one_call(self, images: Tensor) -> Tensor:
         """The images, cut or padded to a batch size that the module takes."""
@@ -264,13 +276,17 @@ class Classifier:
         return to_logits(squashes.before.reshape_as(scores) if squashes else scores, self.form)
 
     def _scores(self, images: Tensor) -> Tensor:
-        return find_scores(self.module(self.normalised(images).to(self._input_type())), len(images))
+        output = self.module(self.normalised(images).to(self._input_type()))
+        # `len` would fix the batch size of an exported graph.
+        return find_scores(output, images.shape[0])
 
     def _input_type(self) -> torch.dtype:
         return self._weight().dtype
 
     def normalised(self, images: Tensor) -> Tensor:
         """What the module is given. Always a copy, since it may work on its input in place."""
+        if self.model.takes is not None:
+            images = resampled(images, self.model.takes)
         if self.model.mean is None and self.model.std is None:
             return images.clone()
         mean, std = (

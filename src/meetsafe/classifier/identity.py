@@ -1,10 +1,10 @@
 """Telling one model from another."""
 
 import hashlib
-from itertools import chain
 
 from torch import Tensor, nn
 
+from meetsafe.classifier.core import Classifier
 from meetsafe.storage import tensor_digest
 
 
@@ -24,7 +24,22 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def revision(module: nn.Module) -> int:
+def fingerprints(classifier: Classifier) -> list[str]:
+    """Of the model, and of its sentinel if it has one."""
+    return [fingerprint(member.module) for member in classifier.members]
+
+
+def revision(classifier: Classifier) -> int:
     """A cheap number that changes when weights are replaced or updated in place."""
-    tensors = chain(module.parameters(), module.buffers())
-    return hash(tuple((t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors))
+    # `parameters()` builds a name for each, which costs as much as a small model's pass.
+    modules, marks = [member.module for member in classifier.members], []
+    seen = set(modules)
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None:
+                marks += [tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version]
+    return hash(tuple(marks))

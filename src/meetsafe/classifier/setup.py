@@ -1,8 +1,10 @@
 """Working out a model's input from the model, the user's options and their images."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -11,7 +13,7 @@ from meetsafe.bayes import is_bayesian
 from meetsafe.classifier.core import Classifier
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import common_shape, height_and_width
-from meetsafe.data.sources import Source, single_source
+from meetsafe.data.sources import ArraySource, Source, single_source
 from meetsafe.feedback import first_line, short_list, warn
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model
@@ -54,14 +56,15 @@ def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None)
     """The model as a classifier, or a ValueError that says why it is none."""
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+    shape = model.takes or geometry.shape
     for name, values in [("mean", model.mean), ("std", model.std)]:
-        if values is not None and len(values) not in {1, geometry.channels}:
-            raise ValueError(f"{name} has {len(values)} values for {geometry.channels} channels")
+        if values is not None and len(values) not in {1, shape[0]}:
+            raise ValueError(f"{name} has {len(values)} values for {shape[0]} channels")
     try:
         return Classifier(model, geometry, seed=seed, batch_size=batch_size)
     except (RuntimeError, AssertionError, TypeError, IndexError) as error:
         raise ValueError(
-            f"the model fails on images shaped {geometry.shape}: {first_line(error)}. If it takes "
+            f"the model fails on images shaped {shape}: {first_line(error)}. If it takes "
             "another size, give that with size= (--size)"
         ) from error
 
@@ -70,25 +73,61 @@ def wrap(
     model: ModelLike, images: Any, *, seed: int = 0, **options: Unpack[InputOptions]
 ) -> tuple[Classifier, Source]:
     """A classifier for this model and these images, and the images as one source."""
+    loaded = _loaded(model, options)
+    source = single_source(images, loaded.geometry.channels if loaded.geometry else None)
+    classifier = _first_that_works(
+        partial(checked, loaded, seed=seed, batch_size=options.get("batch_size")),
+        _geometries(loaded, source, options.get("size")),
+    )
+    return classifier, source
+
+
+def wrap_sentinel(
+    model: ModelLike, guarded: Classifier, **options: Unpack[InputOptions]
+) -> Classifier:
+    """A classifier that takes the guarded one's images, and resamples them for this model."""
+
+    def taking(own: Geometry) -> Classifier:
+        return checked(replace(loaded, takes=own.shape), guarded.geometry, guarded.seed, None)
+
+    try:
+        if isinstance(model, str | os.PathLike):
+            options.setdefault("device", guarded.device)
+        loaded, like_guarded = _loaded(model, options), ArraySource(guarded.probe(), None)
+        sentinel = _first_that_works(taking, _geometries(loaded, like_guarded, options.get("size")))
+    except ValueError as error:
+        advice = str(error).replace("size= (--size)", "sentinel_size= (--sentinel-size)")
+        raise ValueError(f"the sentinel: {advice}") from error
+    own, other = sentinel.classes.count, guarded.classes.count
+    if own != other:
+        raise ValueError(f"the sentinel has {own} classes and the model {other}; they must match")
+    return sentinel
+
+
+def _loaded(model: ModelLike, options: InputOptions) -> Model:
     if unknown := options.keys() - InputOptions.__annotations__.keys():
         raise ValueError(f"unknown option {short_list(sorted(unknown))}")
     loaded = resolve_model(model, options.get("weights"), options.get("device"))
-    loaded = replace(
+    return replace(
         loaded,
         mean=_numbers(options.get("mean"), "mean", -math.inf) or loaded.mean,
         std=_numbers(options.get("std"), "std", 0) or loaded.std,
     )
-    source = single_source(images, loaded.geometry.channels if loaded.geometry else None)
+
+
+def _first_that_works(
+    make: Callable[[Geometry], Classifier], geometries: Sequence[Geometry]
+) -> Classifier:
     failures = []
-    for geometry in _geometries(loaded, source, options.get("size")):
+    for geometry in geometries:
         try:
-            classifier = checked(loaded, geometry, seed, options.get("batch_size"))
+            classifier = make(geometry)
         except ValueError as error:
             failures.append(error)
             continue
         if classifier.form != "logits":
             warn("the model returns probabilities; logits are recovered from them")
-        if classifier.is_random and not is_bayesian(loaded.module):
+        if classifier.is_random and not is_bayesian(classifier.module):
             warn("the model is random in eval mode; its softmax is averaged over seeded passes")
-        return classifier, source
+        return classifier
     raise failures[0]

@@ -25,6 +25,7 @@ class Tuned(Classifier):
 
     draws = 5
     repeatable = False
+    shares_passes = True
 
     def normalised(self, images: Tensor) -> Tensor:
         return channels_last(super().normalised(images))
@@ -147,6 +148,14 @@ def _settings(exact: Classifier, low_precision: bool) -> Iterator[tuple[bool, bo
 
 def tuned(exact: Classifier, taps: Collection[str] = (), *, low_precision: bool) -> Classifier:
     """The fastest copy that answers and differentiates as the model does, or the model itself."""
+    fast = _fastest(exact, taps, low_precision)
+    if exact.sentinel is not None:
+        fast = copy.copy(fast)
+        fast.sentinel = _fastest(exact.sentinel, (), low_precision)
+    return fast
+
+
+def _fastest(exact: Classifier, taps: Collection[str], low_precision: bool) -> Classifier:
     probe = exact.probe()
     for fold, low in _settings(exact, low_precision):
         try:

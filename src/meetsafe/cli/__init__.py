@@ -10,15 +10,21 @@ from meetsafe import __version__
 from meetsafe.cli.attack import attack
 from meetsafe.cli.audit import audit
 from meetsafe.cli.demo import demo
+from meetsafe.cli.export import export
 from meetsafe.cli.fit import fit
 from meetsafe.cli.harden import harden
+from meetsafe.cli.recalibrate import recalibrate
 from meetsafe.cli.reproduce import reproduce
 from meetsafe.cli.scan import scan
+from meetsafe.cli.serve import serve
 from meetsafe.cli.terminal import Commands
 from meetsafe.cli.train import train
 
 
-@click.group(cls=Commands, commands=[demo, fit, scan, audit, attack, harden, train, reproduce])
+@click.group(
+    cls=Commands,
+    commands=[demo, fit, scan, audit, attack, harden, recalibrate, serve, export, train, reproduce],
+)
 @click.version_option(__version__)
 @click.option(
     "--plugin",

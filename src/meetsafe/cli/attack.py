@@ -6,12 +6,14 @@ import click
 import meetsafe
 from meetsafe.cli.options import (
     EPS_HELP,
+    LOADING,
     MODEL_HELP,
     given,
     model_options,
     norm_choice,
     output_option,
     seed_option,
+    sentinel_options,
     set_option,
 )
 from meetsafe.cli.terminal import ERROR_STATUS, Command, printable, say
@@ -34,6 +36,7 @@ NAMES = "fgsm, pgd, apgd, deepfool, ddn, cw, perc-al, shadow, square or adaptive
 @click.option("--key-known", is_flag=True, help="Search on the draws that will judge the result.")
 @set_option("attack", "confidence=5")
 @model_options
+@sentinel_options
 @seed_option
 def attack(
     model: str,
@@ -62,8 +65,10 @@ def attack(
 
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:
-        loading = {name: options.pop(name) for name in ("weights", "device", "batch_size")}
+        loading = {name: options.pop(name) for name in LOADING if name != "model"}
         victim = meetsafe.load(model, guarded, **loading)
+    elif options["sentinel"] or options["sentinel_weights"]:
+        raise ValueError("--sentinel goes with a guard file as MODEL")
     planned = campaign(victim, images, None, method, **given(options) | settings)
     entries = write_attacked(planned, method, output, form)["images"]
     written = [entry for entry in entries if "error" not in entry]

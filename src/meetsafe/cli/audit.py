@@ -6,6 +6,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import (
     EPS_HELP,
+    LOADING,
     guard_options,
     norm_choice,
     output_option,
@@ -24,6 +25,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
 @click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 @click.option("--effort", type=click.Choice(["quick", "default", "thorough"]), default="default")
 @click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")
+@click.option("--certify", is_flag=True, help="Prove a bound too; needs a smoothed sentinel.")
 @click.option("--max-evasion", metavar="RATE", help="Exit with 1 if more evade than this, as 20%.")
 @click.option(
     "--work-dir",
@@ -59,7 +61,7 @@ def audit(
     limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
     if output is not None:
         check_suffix(output)
-    loading = {name: options.pop(name) for name in ("model", "weights", "device", "batch_size")}
+    loading = {name: options.pop(name) for name in LOADING}
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
     report = meetsafe.audit(
         meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options

@@ -8,6 +8,7 @@ from meetsafe.cli.options import (
     MODEL_HELP,
     given,
     model_options,
+    new_sentinel_options,
     output_option,
     seed_option,
     set_option,
@@ -28,6 +29,8 @@ from meetsafe.cli.terminal import Command, printable, say
 )
 @click.option("--layer", multiple=True, help="A layer to tap, or several to choose from.")
 @set_option("detector", "components=16")
+@new_sentinel_options
+@click.option("--smoothing", type=float, help="Noise for the sentinel.  [default: as hardened]")
 @model_options
 @seed_option
 def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **options: Any) -> None:

@@ -114,10 +114,26 @@ normalising_options = _together(
     click.option("--std", callback=_numbers, help="With --mean: 0.229,0.224,0.225, or one number."),
 )
 model_options = _together(normalising_options, size_option, loading_options)
+sentinel_weights_option = click.option(
+    "--sentinel-weights", type=Path, metavar="FILE", help="Weights to load into the sentinel."
+)
+new_sentinel_options = _together(
+    click.option("--sentinel", metavar="MODEL", help="A robust companion, as from `harden`."),
+    sentinel_weights_option,
+    click.option("--sentinel-mean", callback=_numbers, help="As --mean, for the sentinel."),
+    click.option("--sentinel-std", callback=_numbers, help="As --std, for the sentinel."),
+    click.option("--sentinel-size", callback=parse_size, help="[default: its own, or the model's]"),
+)
+sentinel_options = _together(
+    click.option("--sentinel", metavar="MODEL", help="The guard's sentinel, if given as code."),
+    sentinel_weights_option,
+)
 guard_options = _together(
     click.option("--model", help="The guard's model. Not needed for a hub's or a checkpoint."),
     loading_options,
+    sentinel_options,
 )
+LOADING = ("model", "weights", "device", "batch_size", "sentinel", "sentinel_weights")
 norm_choice = click.Choice(["linf", "l2"], case_sensitive=False)
 EPS_HELP = "The budget in [0, 1] pixel units, such as 8/255 or 0.5."
 seed_option = click.option(

@@ -16,11 +16,13 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, team
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     """Files share batches. A folder or an archive that fails is one error among the rows."""
     from meetsafe.data.sources import holds_many
+    from meetsafe.guard.drift import Drift
 
+    drift = Drift(guard.calibration)
     for many, group in groupby(paths, holds_many):
         for images in group if many else [list(group)]:
             try:
-                yield from guard.scan(images, team())
+                yield from guard.scan(images, team(), drift)
             except ValueError as error:
                 if not many:
                     raise

@@ -4,6 +4,8 @@ The rules: EXIF rotation is applied, alpha is dropped (as torchvision's and timm
 so that the guard judges what their models would see), and 16-bit grey is scaled to [0, 1].
 """
 
+import io
+import math
 from pathlib import Path
 
 import numpy as np
@@ -32,18 +34,34 @@ def _pixels(picture: Image.Image) -> Tensor:
         return deep if picture.mode == "F" else deep / TOP_16_BIT
     if picture.mode in {"P", "La"}:
         picture = picture.convert("RGBA" if picture.mode == "P" else "LA")
-    return to_pixels(picture.convert("L" if picture.mode in GREY_MODES else "RGB"))
+    mode = "L" if picture.mode in GREY_MODES else "RGB"
+    return to_pixels(picture if picture.mode == mode else picture.convert(mode))
 
 
-def decoded(image: Path | Image.Image) -> Tensor:
+def _opened(file: Path | bytes) -> Image.Image:
+    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+
+
+def claimed_pixels(file: bytes) -> float:
+    """What the header says, with nothing decoded; 0 if it cannot be read."""
+    try:
+        with _opened(file) as picture:
+            return math.prod(picture.size)
+    except Image.DecompressionBombError:
+        return math.inf
+    except Exception:  # Decoding will fail too, and say why.
+        return 0
+
+
+def decoded(image: Path | bytes | Image.Image) -> Tensor:
     """A file or a picture as pixels. Whatever is wrong with it becomes a ValueError."""
     try:
         if isinstance(image, Image.Image):
             return _pixels(image)
-        with Image.open(image, formats=FORMATS) as picture:
+        with _opened(image) as picture:
             return _pixels(picture)
     except UnidentifiedImageError:
-        if isinstance(image, Path) and image.stat().st_size == 0:
+        if image == b"" or (isinstance(image, Path) and image.stat().st_size == 0):
             raise ValueError("the file is empty") from None
         raise ValueError(f"not a readable image; the formats are {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
@@ -58,7 +76,7 @@ def decoded(image: Path | Image.Image) -> Tensor:
 def looks_like_image(path: Path) -> bool:
     """Whether the file starts as an image does, whatever its name."""
     try:
-        Image.open(path, formats=FORMATS).close()
+        _opened(path).close()
     except UnidentifiedImageError:
         return False
     except Exception:  # It may be one, so the scan should list its trouble.

@@ -1,7 +1,9 @@
 """Finding the images in a folder."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from meetsafe.data.decode import looks_like_image
 from meetsafe.feedback import short_list, warn
@@ -31,9 +33,22 @@ def _refuse(error: OSError) -> None:
     raise ValueError(f"{error.filename}: cannot be listed: {error.strerror}") from error
 
 
-def find_images(folder: Path) -> list[Path]:
+class Paths(Sequence[Path]):
+    """Kept as text, which takes a fraction of the memory."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, which: Any) -> Any:
+        return Paths(self._names[which]) if isinstance(which, slice) else Path(self._names[which])
+
+
+def find_images(folder: Path) -> Paths:
     """Every image at any depth, in a fixed order. Clutter is skipped and counted in a warning."""
-    images: list[Path] = []
+    images: list[str] = []
     skipped: list[str] = []
     visited = {folder.resolve()}
     for parent, subfolders, names in os.walk(folder, onerror=_refuse, followlinks=True):
@@ -48,7 +63,7 @@ def find_images(folder: Path) -> list[Path]:
         for name in sorted(names):
             path = Path(parent, name)
             if _is_image(path):
-                images.append(path)
+                images.append(str(path))
             elif name.lower() not in {LABEL_FILE, MANIFEST}:
                 skipped.append(name)
     clutter = f"skipped {len(skipped)} hidden or not an image: {short_list(skipped)}"
@@ -56,4 +71,4 @@ def find_images(folder: Path) -> list[Path]:
         raise ValueError(f"{folder}: no images found" + (f"; {clutter}" if skipped else ""))
     if skipped:
         warn(f"{folder}: {clutter}")
-    return images
+    return Paths(images)

@@ -61,7 +61,7 @@ class Geometry:
         return self.channels, self.height, self.width
 
     def conform(self, pixels: Tensor) -> Tensor:
-        """A (C, H, W) image at the model's shape. One that has it already is not touched."""
+        """A (C, H, W) image, uint8 or float, at the model's shape; untouched if it has that."""
         if len(pixels) != self.channels and not {len(pixels), self.channels} <= {1, 3}:
             raise ValueError(f"expected an image shaped {self.shape}, got {tuple(pixels.shape)}")
         if len(pixels) > self.channels:
@@ -69,8 +69,9 @@ class Geometry:
             pixels = pixels[:1] if is_grey else to_pixels(to_picture(pixels).convert("L"))
         if pixels.shape[1:] != self.shape[1:]:
             planes = [pixels] if len(pixels) == 3 else pixels.split(1)
-            pixels = torch.cat([to_pixels(self._framed(to_picture(plane))) for plane in planes])
-        return to_float(pixels.expand(self.shape))
+            framed = [to_pixels(self._framed(to_picture(plane))) for plane in planes]
+            pixels = framed[0] if len(framed) == 1 else torch.cat(framed)
+        return pixels.expand(self.shape)
 
     def _framed(self, picture: Image.Image) -> Image.Image:
         width, height = self._scaled_size(*picture.size)

@@ -1,6 +1,8 @@
 """Batches of images at a model's shape."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,6 +19,9 @@ from meetsafe.feedback import progress, short_list
 Rows = NDArray[np.int64]
 
 SHAPE_SAMPLE = 64
+MOST_DECODERS = 8
+# Smaller files are mostly Python's work to decode, which threads only slow down.
+THREADED_BYTES = 6000
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,23 @@ class ImageSet:
 
     def batches(self) -> Iterator[Batch]:
         """Iterate without stopping at images that cannot be read."""
-        for part in self.split():
-            yield self._read_at_once(part.rows) or self._read_one_by_one(part.rows)
+        parts = [part.rows for part in self.split()]
+        if not self._repays_threads():
+            for rows in parts:
+                yield self._read_at_once(rows) or self._batch(rows, map(self._read, rows.tolist()))
+            return
+        with ThreadPoolExecutor(min(MOST_DECODERS, os.cpu_count() or 1)) as pool:
+            # `map` starts work at once, so the next batch is decoded while this one is in use.
+            started = ((rows, pool.map(self._read, rows.tolist())) for rows in parts)
+            current = next(started)
+            for following in started:
+                yield self._batch(*current)
+                current = following
+            yield self._batch(*current)
+
+    def _repays_threads(self) -> bool:
+        sample = self.rows[:: len(self) // 4 + 1].tolist()
+        return len(self) > 1 and max(map(self.source.encoded_size, sample)) >= THREADED_BYTES
 
     def _read_at_once(self, rows: Rows) -> Batch | None:
         if not isinstance(self.source, ArraySource):
@@ -83,17 +103,23 @@ class ImageSet:
         pixels = self.source.pixels(rows)
         return None if range_trouble(pixels) else Batch(rows, to_float(pixels), {})
 
-    def _read_one_by_one(self, rows: Rows) -> Batch:
+    def _read(self, row: int) -> Tensor | str:
+        """The image at the model's shape, or what is wrong with it."""
+        try:
+            raw = self.source.pixels(row)
+            return range_trouble(raw) or self.geometry.conform(raw)
+        except ValueError as error:
+            return str(error)
+
+    def _batch(self, rows: Rows, read: Iterable[Tensor | str]) -> Batch:
         pixels, errors = torch.zeros(len(rows), *self.geometry.shape), {}
-        for position, row in enumerate(rows.tolist()):
-            try:
-                raw = self.source.pixels(row)
-                if trouble := range_trouble(raw):
-                    raise ValueError(trouble)
-                pixels[position] = self.geometry.conform(raw)
-            except ValueError as error:
-                errors[position] = str(error)
-        return Batch(rows, pixels, errors)
+        scales = [1] * len(rows)
+        for position, image in enumerate(read):
+            if isinstance(image, str):
+                errors[position] = image
+            else:
+                pixels[position], scales[position] = image, 255 if image.dtype == torch.uint8 else 1
+        return Batch(rows, pixels.div_(pixels.new_tensor(scales).view(-1, 1, 1, 1)), errors)
 
 
 def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:

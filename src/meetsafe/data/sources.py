@@ -38,6 +38,10 @@ class Source(ABC):
     def name(self, row: int) -> str | None:
         return None
 
+    def encoded_size(self, row: int) -> int:
+        """The bytes of the image's file, if it has one. Files may be decoded in several threads."""
+        return 0
+
     def labels(self) -> Sequence[Any] | Array | None:
         """The labels that came with the images, if any."""
         return None
@@ -84,6 +88,31 @@ class FileSource(Source):
 
     def name(self, row: int) -> str:
         return str(self.paths[row])
+
+    def encoded_size(self, row: int) -> int:
+        try:
+            return self.paths[row].stat().st_size
+        except (OSError, ValueError):
+            return 0
+
+
+class Uploads(Source):
+    """Image files in memory, each as its name and its bytes."""
+
+    def __init__(self, files: Sequence[tuple[str, bytes]]) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def pixels(self, row: int) -> Tensor:
+        return decoded(self.files[row][1])
+
+    def name(self, row: int) -> str:
+        return self.files[row][0]
+
+    def encoded_size(self, row: int) -> int:
+        return len(self.files[row][1])
 
 
 class ItemSource(Source):

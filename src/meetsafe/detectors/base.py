@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -15,8 +16,10 @@ from meetsafe.attacks.task import Task
 from meetsafe.classifier import NOT_FINITE, Classifier, Trace
 from meetsafe.data.images import ImageSet
 from meetsafe.heads.base import Head
+from meetsafe.heads.shared_alarms import SharedAlarms
 from meetsafe.ops.squeezers import LEVELS
 from meetsafe.signals.base import Lesson, Signal
+from meetsafe.signals.sentinel import Sentinel
 
 # The paper's l2 radius of 5: in pixels for grey images, after normalising (std 1/4) for colour.
 GREY_RADIUS, COLOUR_RADIUS = 5.0, 1.25
@@ -54,6 +57,17 @@ class Detector(nn.Module):
     def keyed(self) -> bool:
         return any(signal.keyed for signal in self._signals)
 
+    @property
+    def tolerates_rounding(self) -> bool:
+        return all(signal.tolerates_rounding for signal in self._signals)
+
+    @property
+    def sentinel(self) -> Sentinel | None:
+        return last if isinstance(last := self._signals[-1], Sentinel) else None
+
+    def with_sentinel(self, smoothing: float, rate: float) -> Self:
+        return type(self)([*self._signals, Sentinel(smoothing)], SharedAlarms(self.head, rate))
+
     def redrawn(self) -> Self:
         return type(self)([signal.redrawn() for signal in self._signals], self.head)
 
@@ -65,7 +79,8 @@ class Detector(nn.Module):
         return MIN_IMAGES, MAX_HEAD_IMAGES
 
     @torch.no_grad()
-    def fit(self, classifier: Classifier, images: ImageSet, seed: int) -> None:
+    def fit_signals(self, classifier: Classifier, images: ImageSet, seed: int) -> ImageSet:
+        """Returns the images that are left for the head."""
         for_signals = for_head = images
         if self._memorises:
             split = round(len(images) * MEMORISED_SHARE)
@@ -74,16 +89,17 @@ class Detector(nn.Module):
         lesson = Lesson(classifier, for_signals, partial(fgsm_copies, classifier), generator)
         for signal in self._signals:
             signal.fit(lesson)
-        self.fit_head(classifier, for_head, seed)
+        return for_head
 
-    def fit_head(self, classifier: Classifier, images: ImageSet, seed: int) -> None:
+    @torch.no_grad()
+    def fit_head(self, classifier: Classifier, images: ImageSet, rate: float) -> None:
         clean = self.measure_all(classifier, images, "Fitting the score")
         attacked = [clean[:0]]
         for batch in images.tracked("Attacking with FGSM") if self.head.supervised else ():
-            pixels = fgsm_copies(classifier, batch)
-            values = self.measure(pixels, classifier.trace(pixels, self.layers), classifier)
+            _, values = self.read(fgsm_copies(classifier.original, batch), classifier)
             attacked.append(values[values.isfinite().all(1)])
-        self.head.fit(clean, torch.cat(attacked), seed)
+        self.head.aim_at(rate)
+        self.head.fit(clean, torch.cat(attacked), classifier.seed)
 
     @property
     def widths(self) -> list[int]:
@@ -98,6 +114,26 @@ class Detector(nn.Module):
         """The index of each image's most unusual name."""
         return torch.repeat_interleave(torch.tensor(self.widths))[self.head.blame(values).cpu()]
 
+    def read(self, images: Tensor, classifier: Classifier) -> tuple[Trace, Tensor]:
+        """The model's pass, and the values."""
+        trace = self._trace(images, classifier)
+        return trace, self.measure(images, trace, classifier)
+
+    def _trace(self, images: Tensor, classifier: Classifier) -> Trace:
+        """A few images share one pass with their views, since each call has a fixed cost."""
+        if not classifier.shares_passes or 2 * (count := len(images)) > classifier.batch_size:
+            return classifier.trace(images, self.layers)
+        views = {signal: signal.views(images) for signal in self._signals}
+        views = {s: own for s, own in views.items() if own and own[0].shape == images.shape}
+        joint = classifier.trace(torch.cat([images, *chain(*views.values())]), self.layers)
+        logits = iter(joint.logits.split(count))
+        return Trace(
+            next(logits),
+            joint.label[:count],
+            {name: features[:count] for name, features in joint.features.items()},
+            {signal: [next(logits) for _ in own] for signal, own in views.items()},
+        )
+
     def measure(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         """Float64 values, side by side. A row is NaN if its logits are not finite."""
         values = torch.cat([s(images, trace, classifier).double() for s in self._signals], 1)
@@ -109,9 +145,7 @@ class Detector(nn.Module):
         values = torch.empty(len(images), sum(self.widths), dtype=torch.float64)
         done = 0
         for batch in images.tracked(description):
-            pixels = batch.to(classifier.device)
-            trace = classifier.trace(pixels, self.layers)
-            values[done : done + len(batch)] = self.measure(pixels, trace, classifier)
+            values[done : done + len(batch)] = self.read(batch.to(classifier.device), classifier)[1]
             done += len(batch)
         for row in images.rows[~values.isfinite().all(1).numpy()]:
             raise ValueError(f"{images.name(row)}: {NOT_FINITE}")

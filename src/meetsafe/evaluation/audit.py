@@ -7,11 +7,13 @@ from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.images import ImageSet
+from meetsafe.evaluation.certificate import Certifier
 from meetsafe.evaluation.findings import Findings
 from meetsafe.evaluation.masking import checks
 from meetsafe.evaluation.outcomes import PICTURED, Trials, dead_gradients
 from meetsafe.evaluation.report import Report
 from meetsafe.evaluation.runs import Run
+from meetsafe.evaluation.sentinel_alone import sentinel_alone
 from meetsafe.evaluation.trials import EFFORTS, trials
 from meetsafe.feedback import short_list, warn
 from meetsafe.guard.core import Guard
@@ -30,6 +32,7 @@ class Settings:
     count: int | None
     seed: int
     exact: bool
+    certify: bool = False
 
     def __post_init__(self) -> None:
         check_choice("effort", self.effort, EFFORTS)
@@ -48,7 +51,7 @@ def _unseen(guard: Guard, images: ImageSet, seed: int) -> Distinct:
             f"the guard was fitted on {int(seen.sum()):,} of these images ({names}), which would "
             "flatter it; audit on images that it has not seen"
         )
-    if len(distinct := distinct.unseen_by(guard.classifier.model)) == 0:
+    if len(distinct := distinct.unseen_by(guard.classifier)) == 0:
         raise ValueError("no image is left that can be read and that the model never trained on")
     return distinct
 
@@ -60,7 +63,10 @@ def _identity(
     classifier = guard.classifier
     tensors = [*guard.detector.state_dict().values(), attacked.hashes, labels[attacked.images.rows]]
     return {
-        "model": [guard.fingerprint, classifier.model.mean, classifier.model.std, classifier.seed],
+        "model": [*guard.fingerprints, classifier.seed],
+        "input": [
+            [each.model.mean, each.model.std, each.model.takes] for each in classifier.members
+        ],
         "guard": [guard.detector.describe(), guard.threshold],
         "tensors": [tensor_digest(tensor).hex() for tensor in tensors],
         "search": [settings.exact, attacked.images.batch_size],
@@ -79,11 +85,13 @@ def run_audit(
 ) -> Report:
     """`labels` has an entry for each row of the images' source."""
     effort, geometry = EFFORTS[settings.effort], guard.classifier.geometry
+    certifier = Certifier.of(guard, settings.budget) if settings.certify else None
     count = settings.count or effort.count_for(geometry)
     sample = _unseen(guard, images, settings.seed)[: max(MAX_CLEAN_IMAGES, 2 * count)]
     clean = guard.verdict(sample.images)
     correct = clean.label == labels[sample.images.rows]
-    attacked = sample[correct.numpy()][:count]
+    is_attacked = (correct & (correct.cumsum(0) <= count)).numpy()
+    attacked = sample[is_attacked]
     if len(attacked) == 0:
         raise ValueError("the model classifies none of the images correctly; check the labels")
 
@@ -93,6 +101,11 @@ def run_audit(
     checked = checks(outcomes, dead_gradients(guard.classifier, attacked.images, labels))
     if failed := [check["detail"] for check in checked if not check["passed"]]:
         warn(f"gradients may be masked, so robustness may be overstated: {'; '.join(failed)}")
+    others = sample.images[~is_attacked]
+    alone = sentinel_alone(
+        guard, effort.adaptive, settings.budget, attacked.images, others, labels, run
+    )
+    certified = certifier.certified(attacked.images, labels, run) if certifier else None
     pictured = attacked.images[:PICTURED]
     findings = Findings(
         guard=guard,
@@ -104,6 +117,8 @@ def run_audit(
         correct=correct,
         outcomes=outcomes,
         checks=checked,
+        alone=alone,
+        certified=certified,
         originals=torch.cat(list(pictured)),
         names=[pictured.name(row) for row in pictured.rows],
         labels=labels[pictured.rows],

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from meetsafe import __version__
 from meetsafe.attacks.budget import GRID_SLACK, Budget
+from meetsafe.evaluation.certificate import CHANCE, RISK
 from meetsafe.evaluation.masking import Check
 from meetsafe.evaluation.metrics import Rate, auroc, describe, rate
 from meetsafe.evaluation.outcomes import Outcome
 from meetsafe.evaluation.reliability import reliability
+from meetsafe.evaluation.sentinel_alone import Alone
 from meetsafe.guard.core import Guard
 from meetsafe.guard.verdict import Verdict
 from meetsafe.ops.squeezers import LEVELS
@@ -35,6 +37,8 @@ class Findings:
     correct: Tensor
     outcomes: list[Outcome]
     checks: list[Check]
+    alone: Alone | None
+    certified: Tensor | None
     originals: Tensor
     names: list[str]
     labels: Tensor
@@ -76,6 +80,7 @@ class Findings:
                 "fingerprint": guard.fingerprint,
                 "alarm_rate": guard.alarm_rate,
                 "calibration_images": len(guard.calibration.scores),
+                "sentinel": guard.detector.sentinel is not None,
             },
             "threat": {"norm": self.budget.norm, "eps": self.budget.eps, "text": str(self.budget)},
             "effort": self.effort,
@@ -87,11 +92,55 @@ class Findings:
             },
             "calibration": reliability(self.clean.logits, self.correct) if self.labelled else None,
             "evasion": evasion,
+            "sentinel_alone": self._alone(),
+            "certificate": self._certificate(),
             "attacks": [self._row(outcome) for outcome in self.rows],
             "curve": [{"eps": eps, **self.evasion(eps)} for eps in budgets],
             "masked_gradients": masked,
             "checks": self.checks,
         }
+
+    def _alone(self) -> dict[str, Any] | None:
+        if self.alone is None:
+            return None
+        return {**self.alone} | ({} if self.labelled else {"accuracy": rate(self.correct[:0])})
+
+    def _certificate(self) -> dict[str, Any] | None:
+        if self.certified is None:
+            return None
+        within = [o.evaded for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
+        return {
+            "bound": rate(~self.certified),
+            "chance": CHANCE,
+            "risk": RISK,
+            "beaten": int((self.certified & torch.stack(within).any(0)).sum()),
+        }
+
+    def _about_sentinel(self) -> list[str]:
+        lines = []
+        if self.guard.detector.sentinel is None:
+            lines.append(
+                "The guard has no sentinel. To resist an attacker who knows it, train one with "
+                "`meetsafe harden`."
+            )
+        if self.certified is not None:
+            lines.append(
+                f"Proven: no attack at {self.budget} evades on more than "
+                f"{describe(rate(~self.certified))}. On each other image, a try passes with a "
+                f"chance of at most 1 in {1 / CHANCE:,.0f}, at {1 - RISK:.1%} confidence."
+            )
+        if self.alone is not None:
+            own, other = float(self.correct.float().mean()), self.alone["accuracy"]["value"]
+            accuracy = (
+                f"is {other:.1%} accurate where the model is {own:.1%}"
+                if self.labelled
+                else f"gives the model's answer on {other:.1%}"
+            )
+            lines.append(
+                "The sentinel alone, as a classifier that rejects as many clean images, is evaded "
+                f"on {describe(self.alone['evasion'])}, and {accuracy}."
+            )
+        return lines
 
     def _row(self, outcome: Outcome) -> dict[str, Any]:
         trial, fooled = outcome.trial, outcome.fooled
@@ -130,6 +179,7 @@ class Findings:
         lines.append(
             sentence(knows, evasion["worst_case"], "the best of all attacks on each image")
         )
+        lines += self._about_sentinel()
         if masked:
             lines.append("A check for masked gradients failed, so robustness may be overstated.")
         if not self.labelled:

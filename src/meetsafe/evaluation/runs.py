@@ -4,12 +4,16 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meetsafe import __version__
+from meetsafe.data.images import ImageSet
+from meetsafe.feedback import progress
 from meetsafe.storage import PathLike, read_file, write_file
 from meetsafe.team import Team
 
@@ -51,6 +55,25 @@ class Run:
         result = compute(seed)
         write_file(path, KIND, VERSION, settings, result)
         return result
+
+    def over_batches(
+        self,
+        description: str,
+        images: ImageSet,
+        settings: Mapping[str, Any],
+        compute: Callable[[ImageSet, int], Cell],
+    ) -> Cell:
+        """A cell for each batch, shared among the team and joined."""
+        with progress(description, len(images)) as advance:
+
+            def work(numbered: tuple[int, ImageSet]) -> Cell:
+                number, batch = numbered
+                cell = self.cell({"batch": number, **settings}, partial(compute, batch))
+                advance(self.team.size * len(batch))
+                return cell
+
+            cells = self.team.share(work, list(enumerate(images.split())))
+        return {key: torch.cat([cell[key] for cell in cells]) for key in cells[0]}
 
     def discard(self) -> None:
         """Remove this run's cells, and the folder if nothing else is in it."""

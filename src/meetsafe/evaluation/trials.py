@@ -38,6 +38,13 @@ class Effort:
     images: int
     steps: float
 
+    def scaled(self, usual: int) -> int:
+        return math.ceil(usual * self.steps)
+
+    @property
+    def adaptive(self) -> Adaptive:
+        return Adaptive(self.scaled(100), self.scaled(1000))
+
     def count_for(self, geometry: Geometry) -> int:
         is_small = geometry.height * geometry.width <= SMALL_IMAGE_PIXELS
         return self.images if is_small else max(FEWEST_IMAGES, self.images // 4)
@@ -66,9 +73,7 @@ class Trial:
 
 def trials(budget: Budget, geometry: Geometry, effort: Effort, *, keyed: bool) -> list[Trial]:
     """In running order. A `keyed` guard is also attacked without its key."""
-
-    def steps(usual: int) -> int:
-        return math.ceil(usual * effort.steps)
+    steps = effort.scaled
 
     def scaled(eps: float) -> Budget:
         return replace(budget, eps=eps).on_grid()
@@ -86,7 +91,7 @@ def trials(budget: Budget, geometry: Geometry, effort: Effort, *, keyed: bool) -
         "shadow": Shadow(steps(60)),
         SQUARE: Square(steps(500)),
     }
-    adaptive, floats = Adaptive(steps(100), steps(1000)), replace(budget, quantised=False)
+    adaptive, floats = effort.adaptive, replace(budget, quantised=False)
     scale = 1 if budget.norm == "linf" else math.sqrt(math.prod(geometry.shape))
     overwhelming = scaled(max(2 * budget.eps, OVERWHELMING * scale))
     planned = [

@@ -1,6 +1,7 @@
 """The held-out clean scores that turn a score into a p-value."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from meetsafe.classifier import Classifier
 from meetsafe.detectors.base import Detector
 from meetsafe.guard.split import Distinct
+from meetsafe.heads.tail_maximum import TAIL
 from meetsafe.ops.conformal import alarm_ranks
 
 
@@ -34,6 +36,12 @@ class Calibration:
             rate, detector.head(values).amax(1).sort().values.cpu(), held_out.hashes, learned
         )
 
-    @property
+    @cached_property
     def threshold(self) -> float:
         return float(self.scores[-alarm_ranks(self.rate, len(self.scores))])
+
+    @cached_property
+    def spread(self) -> float:
+        """The width of the clean scores' upper tail."""
+        low, high = (float(self.scores[int(share * len(self.scores))]) for share in TAIL)
+        return high - low

@@ -5,20 +5,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.objective import ChooseClass, Response
+from meetsafe.attacks.objective import Backing, ChooseClass, Response
 from meetsafe.classifier import NOT_FINITE, Classifier, plain_mode
-from meetsafe.classifier.identity import fingerprint, revision
-from meetsafe.data.images import ImageSet
+from meetsafe.classifier.identity import fingerprints, revision
+from meetsafe.data.images import Batch, ImageSet
 from meetsafe.data.sources import single_source, sources
 from meetsafe.detectors.base import MAX_HEAD_IMAGES
-from meetsafe.feedback import progress
+from meetsafe.feedback import progress, warn
 from meetsafe.guard.calibration import Calibration
+from meetsafe.guard.drift import Drift
 from meetsafe.guard.file import Contents, write_guard
+from meetsafe.guard.speed import close_calls, fast_copy
 from meetsafe.guard.split import Distinct, parse_rate
 from meetsafe.guard.verdict import Row, Verdict
+from meetsafe.heads.shared_alarms import SharedAlarms
 from meetsafe.ops.conformal import p_values, rate_interval
 from meetsafe.storage import PathLike
 from meetsafe.team import ALONE, Team
@@ -27,11 +31,15 @@ from meetsafe.team import ALONE, Team
 class Guard:
     """Classifies images and flags those that look attacked. `meetsafe.fit` makes one."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, fast: Classifier | None = None) -> None:
         self.classifier, self.detector = contents.classifier, contents.detector
         self.name, self.calibration = contents.name, contents.calibration
-        self.fingerprint = contents.fingerprint
-        self._revision = revision(self.classifier.module)
+        self.fingerprints, self._low_precision = contents.fingerprints, contents.low_precision
+        self._revision, self._fast = revision(self.classifier), fast
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprints[0]
 
     @property
     def alarm_rate(self) -> float:
@@ -53,7 +61,19 @@ class Guard:
             f"{len(self.calibration.scores):,} others.\n"
             f"False-alarm rate {self.alarm_rate * 100:g}% (95% interval {low:.2%} to {high:.2%}).\n"
             "Use clean images that the model never trained on: its training images look too easy, "
-            "and real traffic would be flagged more often."
+            f"and real traffic would be flagged more often.\n{self.stands_up_to}"
+        )
+
+    @property
+    def stands_up_to(self) -> str:
+        if self.detector.sentinel is None:
+            return (
+                "This guard stops attacks made for the bare model. An attacker who knows the guard "
+                "gets past it; to resist one, give it a sentinel from `meetsafe harden`."
+            )
+        return (
+            "This guard stops attacks made for the bare model, and resists an attacker who knows "
+            "the guard as far as its sentinel is robust; `meetsafe audit` measures how far."
         )
 
     @plain_mode()
@@ -68,18 +88,30 @@ class Guard:
             raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
         return verdict
 
-    def scan(self, images: Any, team: Team = ALONE) -> Iterator[Row]:
-        """Yield a row an image: its `file` and its verdict, or its `file` and an `error`."""
-        for each in self._image_sets(images):
-            batches = each.split()
-            with progress("Scanning", len(each)) as advance:
-                for first in range(0, len(batches), team.size):
-                    for rows in team.share(self._rows, batches[first : first + team.size]):
-                        yield from rows
-                        advance(len(rows))
+    def scan(self, images: Any, team: Team = ALONE, drift: Drift | None = None) -> Iterator[Row]:
+        """Yield a row an image: its `file` and its verdict, or its `file` and an `error`.
 
-    def _rows(self, images: ImageSet) -> list[Row]:
-        (batch,) = images.batches()
+        It warns when far more is flagged than the rate promises. Calls may share one `drift`.
+        """
+        drift = drift or Drift(self.calibration)
+        for each in self._image_sets(images):
+            with progress("Scanning", len(each)) as advance:
+                for rows in self.rows(each, team):
+                    for row in rows:
+                        if "error" not in row and (notice := drift.see(row["signal"])):
+                            warn(str(notice))
+                        yield row
+                    advance(len(rows))
+
+    def rows(self, images: ImageSet, team: Team = ALONE) -> Iterator[list[Row]]:
+        """Each batch's rows, in order. Ranks take the batches in turn."""
+        turns = np.arange(len(images)) // images.batch_size
+        own = images[turns % team.size == team.rank].batches()
+        for _ in range(0, len(images), team.size * images.batch_size):
+            batch = next(own, None)
+            yield from team.gather([] if batch is None else self._rows(images, batch))
+
+    def _rows(self, images: ImageSet, batch: Batch) -> list[Row]:
         verdict = self.judge(batch.pixels)
         errors = (
             dict.fromkeys(verdict.score.isnan().nonzero()[:, 0].tolist(), NOT_FINITE) | batch.errors
@@ -94,9 +126,25 @@ class Guard:
     def judge(self, pixels: Tensor) -> Verdict:
         """One batch at the model's shape. An image with no finite score is flagged, with NaN."""
         self._follow_model()
-        pixels = pixels.to(self.classifier.device)
-        trace = self.classifier.trace(pixels, self.detector.layers)
-        values = self.detector.measure(pixels, trace, self.classifier)
+        fast = self._fast_copy()
+        verdict = self.judge_on(pixels, fast)
+        if fast is self.classifier:
+            return verdict
+        close = close_calls(fast, verdict.logits, verdict.score, self.calibration)
+        if not close.any():
+            return verdict
+        return verdict.overruled(close, self.judge_on(pixels[close], self.classifier))
+
+    def _fast_copy(self) -> Classifier:
+        if self._fast is None:
+            self._fast = fast_copy(
+                self.classifier, self.detector, low_precision=self._low_precision
+            )
+        return self._fast
+
+    def judge_on(self, pixels: Tensor, classifier: Classifier) -> Verdict:
+        """The verdict by this classifier alone: the guard's own, or a faster copy."""
+        trace, values = self.detector.read(pixels.to(classifier.device), classifier)
         score = self.detector.head(values).amax(1).cpu()
         checked = values.isfinite().all(1).cpu() & score.isfinite()
         p_value = p_values(score, self.calibration.scores).where(checked, torch.nan)
@@ -127,7 +175,16 @@ class Guard:
         self._follow_model()
         other = copy.copy(self)
         other.classifier, other.detector = self.classifier.redrawn(), self.detector.redrawn()
+        other._fast = other.classifier
         return other
+
+    @property
+    def bottleneck(self) -> Backing | None:
+        sentinel, head = self.detector.sentinel, self.detector.head
+        if sentinel is None or not isinstance(head, SharedAlarms):
+            return None
+        needed = -head.last_value_at(self.threshold)
+        return Backing(self.classifier, sentinel.supports, needed, sentinel.passes)
 
     def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
         if classifier is self.classifier:
@@ -152,27 +209,25 @@ class Guard:
         rate = self.alarm_rate if alarm_rate is None else parse_rate(alarm_rate)
         classifier, old = self.classifier, self.calibration
         source = single_source(images, classifier.geometry.channels)
-        fresh = Distinct.of(classifier.images(source), classifier.seed).unseen_by(classifier.model)
+        fresh = Distinct.of(classifier.images(source), classifier.seed).unseen_by(classifier)
         fresh = fresh.without(old.learned, "the detector was fitted on")
         for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
         # Work on a copy, so that a failure leaves the guard as it was.
         detector = copy.deepcopy(self.detector)
         if len(for_head) >= detector.head.refit_images:
-            detector.fit_head(classifier, for_head.images, classifier.seed)
+            detector.fit_head(self._fast_copy(), for_head.images, rate)
         else:
             for_head, held_out = fresh.split(rate, 0, 0)
         learned = torch.cat([old.learned, for_head.hashes])
-        self.calibration = Calibration.measure(classifier, detector, held_out, learned, rate)
+        self.calibration = Calibration.measure(self._fast_copy(), detector, held_out, learned, rate)
         self.detector = detector
         return self
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. It holds no weights of the model, and no code."""
         self._follow_model()
-        write_guard(
-            path,
-            Contents(self.classifier, self.detector, self.name, self.calibration, self.fingerprint),
-        )
+        parts = self.classifier, self.detector, self.name, self.calibration, self.fingerprints
+        write_guard(path, Contents(*parts, self._low_precision))
 
     def _image_sets(self, images: Any) -> Iterator[ImageSet]:
         total = 0
@@ -184,8 +239,9 @@ class Guard:
 
     def _follow_model(self) -> None:
         """Go with the module to another device, and refuse to go on if it has been retrained."""
-        if (current := revision(self.classifier.module)) != self._revision:
-            if fingerprint(self.classifier.module) != self.fingerprint:
-                raise ValueError("the model's weights changed after fitting; fit a new guard")
+        if (current := revision(self.classifier)) != self._revision:
+            if (found := fingerprints(self.classifier)) != self.fingerprints:
+                whose = "sentinel" if found[0] == self.fingerprint else "model"
+                raise ValueError(f"the {whose}'s weights changed after fitting; fit a new guard")
             self.detector.to(self.classifier.device)
-            self._revision = current
+            self._revision, self._fast = current, None

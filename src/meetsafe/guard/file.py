@@ -12,106 +12,132 @@ from meetsafe.classifier.setup import checked
 from meetsafe.data.geometry import Geometry
 from meetsafe.detectors.base import Detector
 from meetsafe.guard.calibration import Calibration
-from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model, runs_no_code
 from meetsafe.storage import PathLike, read_file, restore_buffers, write_file
 
-KIND, VERSION = "guard", 1
+KIND, VERSION = "guard", 2
 CALIBRATION_TENSORS = ("scores", "held_out", "learned")
+# Each network's key in the header, the name of its probe's logits, and its option for weights.
+ROLES = {
+    "model": ("probe_logits", "--weights"),
+    "sentinel": ("sentinel_probe_logits", "--sentinel-weights"),
+}
 # Of the largest logit: wide enough for half precision on other hardware.
 PROBE_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Contents:
+    """`fingerprints` has one for each of the classifier's members."""
+
     classifier: Classifier
     detector: Detector
     name: str
     calibration: Calibration
-    fingerprint: str
+    fingerprints: list[str]
+    low_precision: bool = True
+
+
+@dataclass(frozen=True)
+class Given:
+    """A network as the user gives it again. With none, the file's name for it must do."""
+
+    model: ModelLike | None = None
+    weights: PathLike | None = None
+    device: str | torch.device | None = None
+    batch_size: int | None = None
 
 
 def write_guard(path: PathLike, contents: Contents) -> None:
-    classifier, model = contents.classifier, contents.classifier.model
+    classifier = contents.classifier
     header = {
         "name": contents.name,
         "detector": contents.detector.describe(),
         "alarm_rate": contents.calibration.rate,
         "seed": classifier.seed,
         "geometry": asdict(classifier.geometry),
-        "model": {
-            "name": model.name,
-            "fingerprint": contents.fingerprint,
-            "mean": model.mean,
-            "std": model.std,
-            "class_names": model.class_names,
-        },
+        "low_precision": contents.low_precision,
     }
     tensors = contents.detector.state_dict(prefix="detector.")
     tensors |= {f"calibration.{n}": getattr(contents.calibration, n) for n in CALIBRATION_TENSORS}
-    with torch.no_grad():
-        tensors["probe_logits"] = classifier(classifier.probe())
+    for role, member, digest in zip(ROLES, classifier.members, contents.fingerprints, strict=False):
+        remembered = ("name", "mean", "std", "class_names", "takes")
+        header[role] = {"fingerprint": digest} | {k: getattr(member.model, k) for k in remembered}
+        with torch.no_grad():
+            tensors[ROLES[role][0]] = member(member.probe())
     write_file(path, KIND, VERSION, header, tensors)
 
 
-def read_guard(
-    path: PathLike,
-    model: ModelLike | None,
-    weights: PathLike | None,
-    device: str | torch.device | None,
-    batch_size: int | None,
-) -> Contents:
+def read_guard(path: PathLike, model: Given, sentinel: Given | None = None) -> Contents:
     header, tensors = read_file(path, KIND, VERSION)
     try:
         detector = Detector.rebuild(header["detector"])
         restore_buffers(detector, tensors, "detector")
         parts = (tensors[f"calibration.{name}"] for name in CALIBRATION_TENSORS)
         calibration = Calibration(header["alarm_rate"], *parts)
-        geometry, stored = Geometry(**header["geometry"]), header["model"]
-        name, seed, probe_logits = header["name"], header["seed"], tensors["probe_logits"]
+        geometry, name, seed = Geometry(**header["geometry"]), header["name"], header["seed"]
+        roles = ["model", "sentinel"] if detector.sentinel else ["model"]
+        stored = {role: _Bound(role, header[role], tensors[ROLES[role][0]]) for role in roles}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path}: this release cannot use the guard: {error}") from error
-    loaded = _same_model(path, stored, model, weights, device)
-    classifier = checked(loaded, geometry, seed, batch_size)
-    if not _answers_alike(classifier, probe_logits):
-        raise ValueError(
-            f"{path}: fitted on another model: this one has the same weights but gives other "
-            "answers, so its code differs; fit a new guard"
-        )
+    sentinel = sentinel or Given()
+    if "sentinel" not in stored and (sentinel.model, sentinel.weights) != (None, None):
+        raise ValueError(f"{path}: was fitted with no sentinel; fit a new guard with it")
+    classifier = stored["model"].classifier(path, model, geometry, seed)
+    if "sentinel" in stored:
+        if not isinstance(sentinel.model, torch.nn.Module):
+            sentinel = replace(sentinel, device=classifier.device)
+        classifier.sentinel = stored["sentinel"].classifier(path, sentinel, geometry, seed)
     detector.to(classifier.device)
-    return Contents(classifier, detector, name, calibration, stored["fingerprint"])
+    digests = [bound.header["fingerprint"] for bound in stored.values()]
+    # A guard of format 1 keeps the float32 scores that it has always given.
+    return Contents(
+        classifier, detector, name, calibration, digests, header.get("low_precision", False)
+    )
 
 
-def _same_model(
-    path: PathLike,
-    stored: dict[str, Any],
-    model: ModelLike | None,
-    weights: PathLike | None,
-    device: str | torch.device | None,
-) -> Model:
-    """The model with the guard's preprocessing, if it has the weights the guard knows."""
-    # The stored name is checked here too, or an edited file could name Python code.
-    if model is None and not runs_no_code(str(stored["name"])):
-        reason = f"{stored['name']} is gone" if stored["name"] else "a guard file never runs code"
-        raise ValueError(
-            f"{path}: {reason}, so give its model again (--model, and --weights if you used it)"
-        )
-    loaded = resolve_model(stored["name"] if model is None else model, weights, device)
-    if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
-        raise ValueError(
-            f"{path}: fitted on another model: its weights' fingerprint is "
-            f"{stored['fingerprint'][:12]}, and this model's is {found[:12]}; give the same "
-            "weights in the same precision, or fit a new guard"
-        )
-    remembered = {key: stored[key] for key in ("mean", "std", "class_names")}
-    return replace(loaded, name=loaded.name or stored["name"], **remembered)
+@dataclass(frozen=True)
+class _Bound:
+    """What a file knows of the model or of the sentinel."""
 
+    role: str
+    header: dict[str, Any]
+    probe_logits: Tensor
 
-def _answers_alike(classifier: Classifier, expected: Tensor) -> bool:
-    with torch.no_grad():
-        found = classifier(classifier.probe()).cpu()
-    if found.shape != expected.shape:
-        return False
-    # Another device draws other random numbers.
-    tolerance = PROBE_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return classifier.is_random or torch.allclose(found, expected, 0, tolerance, equal_nan=True)
+    def classifier(self, path: PathLike, given: Given, geometry: Geometry, seed: int) -> Classifier:
+        """The network with the guard's preprocessing, if it is the one that the guard knows."""
+        role, stored, name = self.role, self.header, self.header["name"]
+        # The stored name is checked here too, or an edited file could name Python code.
+        if given.model is None and not runs_no_code(str(name)):
+            reason = f"{name} is gone" if name else "a guard file never runs code"
+            raise ValueError(
+                f"{path}: {reason}, so give its {role} again (--{role}, and {ROLES[role][1]} if "
+                "you used it)"
+            )
+        model = name if given.model is None else given.model
+        loaded = resolve_model(model, given.weights, given.device)
+        if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
+            raise ValueError(
+                f"{path}: fitted on another {role}: its weights' fingerprint is "
+                f"{stored['fingerprint'][:12]}, and this {role}'s is {found[:12]}; give the same "
+                "weights in the same precision, or fit a new guard"
+            )
+        remembered = {key: stored[key] for key in ("mean", "std", "class_names")}
+        takes = stored.get("takes") and tuple(stored["takes"])
+        loaded = replace(loaded, name=loaded.name or name, takes=takes, **remembered)
+        classifier = checked(loaded, geometry, seed, given.batch_size)
+        if not self._answers_alike(classifier):
+            raise ValueError(
+                f"{path}: fitted on another {role}: this one has the same weights but gives other "
+                "answers, so its code differs; fit a new guard"
+            )
+        return classifier
+
+    def _answers_alike(self, classifier: Classifier) -> bool:
+        with torch.no_grad():
+            found, expected = classifier(classifier.probe()).cpu(), self.probe_logits
+        if found.shape != expected.shape:
+            return False
+        # Another device draws other random numbers.
+        tolerance = PROBE_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+        return classifier.is_random or torch.allclose(found, expected, 0, tolerance, equal_nan=True)

@@ -1,18 +1,18 @@
 """Dividing clean images between fitting and calibration."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from meetsafe.classifier import Classifier
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import FileSource
 from meetsafe.feedback import progress, short_list, warn
-from meetsafe.models.model import Model
 from meetsafe.ops.conformal import images_needed
 
 
@@ -80,8 +80,18 @@ class Distinct:
         warn(f"left out {int(known.sum()):,} images that {why}")
         return self[~known.numpy()]
 
-    def unseen_by(self, model: Model) -> Self:
-        return self.without(model.trained_on, "the model trained on, since they look too easy")
+    def unseen_by(self, classifier: Classifier) -> Self:
+        """Without what the model or its sentinel is known to have trained on."""
+        why = "trained on, since they look too easy"
+        unseen = self.without(classifier.model.trained_on, f"the model {why}")
+        if classifier.sentinel is None or (model := classifier.sentinel.model).trained_on is None:
+            return unseen
+        known = model.trained_on
+        if model.geometry is not None and model.geometry != self.images.geometry and len(unseen):
+            at_its_size = replace(unseen.images, geometry=model.geometry)
+            seen = torch.isin(torch.cat([image_hashes(batch) for batch in at_its_size]), known)
+            known = torch.cat([known, unseen.hashes[seen]])
+        return unseen.without(known, f"the sentinel {why}")
 
     def split(self, rate: float, fewest: int, most: int) -> tuple[Self, Self]:
         """Up to half the images to learn from, and the rest to calibrate on."""

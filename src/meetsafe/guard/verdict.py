@@ -1,6 +1,6 @@
 """What a guard says about images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +48,18 @@ class Verdict:
             row["signal"] = signal
             yield row | {"class_name": classes.name(row["label"])} if classes.names else row
 
+    def overruled(self, rows: Tensor, other: "Verdict") -> "Verdict":
+        """With the other's entries at these rows."""
+        return _merged([self, other], lambda pair: pair[0].index_put((rows,), pair[1]))
+
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
-        def join(tensors: list[Tensor]) -> Tensor:
-            return (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).to(device)
+        if len(parts) == 1 and parts[0].label.device == torch.device(device):
+            return parts[0]
+        return _merged(parts, lambda tensors: torch.cat(tensors).to(device))
 
-        signals = {name: join([p.signals[name] for p in parts]) for name in parts[0].signals}
-        names = ("label", "flagged", "p_value", "score", "logits", "blame")
-        return Verdict(signals=signals, **{n: join([getattr(p, n) for p in parts]) for n in names})
+
+def _merged(parts: Sequence[Verdict], merge: Callable[[list[Tensor]], Tensor]) -> Verdict:
+    signals = {name: merge([p.signals[name] for p in parts]) for name in parts[0].signals}
+    names = ("label", "flagged", "p_value", "score", "logits", "blame")
+    return Verdict(signals=signals, **{n: merge([getattr(p, n) for p in parts]) for n in names})

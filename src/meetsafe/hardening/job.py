@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from numbers import Real
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.geometry import Geometry
@@ -26,6 +27,12 @@ def parse_duration(duration: float | str) -> float:
     return seconds
 
 
+def checked_smoothing(smoothing: float) -> float:
+    if not isinstance(smoothing, Real) or not 0 <= float(smoothing) < math.inf:
+        raise ValueError(f"smoothing must be a number of at least 0, not {smoothing!r}")
+    return float(smoothing)
+
+
 @dataclass(frozen=True)
 class Hardening:
     """Training ends after `seconds` or `epochs`, whichever comes first.
@@ -45,9 +52,7 @@ class Hardening:
             raise ValueError("hardening needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
         if self.epochs < 1 or not (self.width is None or 0 < self.width < math.inf):
             raise ValueError("epochs and width must be above 0")
-        if not 0 <= self.smoothing < math.inf:
-            raise ValueError(f"smoothing must be 0 or more, not {self.smoothing}")
-        if self.smoothing and self.budget.norm != "l2":
+        if checked_smoothing(self.smoothing) and self.budget.norm != "l2":
             raise ValueError("smoothing certifies l2 budgets only; give norm l2, or leave it out")
 
 

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from meetsafe.classifier.tuned import has_bfloat16
 from meetsafe.hardening.adversary import Adversary
 from meetsafe.hardening.muon import Muon
+from meetsafe.hardening.teaching import as_targets
 from meetsafe.team import ALONE, Team
 from meetsafe.training.batches import Batches
 from meetsafe.training.start import untrained
@@ -33,12 +34,12 @@ class Learner:
         self.optimisers = Muon(hidden, MUON_RATE), torch.optim.Adam(rest, ADAM_RATE, fused=True)
 
     @torch.enable_grad()
-    def learn(self, images: Tensor, labels: Tensor, adversary: Adversary, rate: float) -> None:
+    def learn(self, images: Tensor, targets: Tensor, adversary: Adversary, rate: float) -> None:
         """One step, at this share of the peak learning rates."""
         low_precision = has_bfloat16(self.device)
         with torch.autocast(self.device.type, torch.bfloat16, low_precision, cache_enabled=False):
-            attacked = adversary.attacked(self.network, images, labels)
-            loss = F.cross_entropy(self.shared(attacked).float(), labels)
+            attacked = adversary.attacked(self.network, images, targets.argmax(1))
+            loss = F.cross_entropy(self.shared(attacked).float(), targets)
         self.network.zero_grad()
         loss.backward()
         for optimiser in self.optimisers:
@@ -51,13 +52,14 @@ def affordable_width(
 ) -> float:
     """The widest network that can see enough images in this time, found by timing a step."""
     images, labels = next(batches.stream(0, team, device))
+    targets = as_targets(labels, batches.examples.classes.count)
 
     def is_affordable(width: float) -> bool:
         learner = Learner(untrained(batches.examples, ARCHITECTURE, width, 0).module, device, ALONE)
         times = []
         for _ in range(3):
             began = time.perf_counter()
-            learner.learn(images, labels, adversary, 0.0)
+            learner.learn(images, targets, adversary, 0.0)
             check_finite(learner.network, 0)  # It waits for the device.
             times.append(time.perf_counter() - began)
         return team.gather(seconds / min(times) * team.size * len(images) >= ENOUGH_IMAGES)[0]

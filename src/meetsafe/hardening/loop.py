@@ -13,6 +13,7 @@ from meetsafe.feedback import progress, warn
 from meetsafe.hardening.adversary import STRONG_STEPS, Adversary
 from meetsafe.hardening.job import Hardening
 from meetsafe.hardening.learner import Learner
+from meetsafe.hardening.teaching import as_targets
 from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.randomness import seeded
 from meetsafe.team import Team
@@ -80,14 +81,15 @@ def train_sentinel(
     with progress("Hardening, in percent", 100 - int(100 * done)) as advance:
         stream = batches.stream(start.step, team, device)
         for step, (images, labels) in zip(count(start.step + 1), stream, strict=False):
+            targets = as_targets(labels, batches.examples.classes.count)
             eps = job.budget.eps * min(1.0, done / GROWING) * (done > UNATTACKED)
             grown = replace(adversary, budget=replace(job.budget, eps=eps))
             with seeded(seed_from(job.seed, step, team.rank + 1), device):
-                learner.learn(images, labels, grown, min(0.02 + done / WARMUP, 1.05 * (1 - done)))
+                learner.learn(images, targets, grown, min(0.02 + done / WARMUP, 1.05 * (1 - done)))
                 due = done >= max(GROWING, checked[0] + 1 / OVERFITTING_CHECKS)
                 if due and step >= checked[1] + STEPS_BETWEEN_CHECKS:
                     checked = done, step
-                    adversary = _strong_enough(adversary, learner, images, labels, team)
+                    adversary = _strong_enough(adversary, learner, images, targets.argmax(1), team)
             before, done = done, share_after(step)
             advance(int(100 * done) - int(100 * before))
             if team.leads and (done == 1 or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS):

@@ -15,8 +15,11 @@ class Head(Part):
     each of them. With fewer than `refit_images` new images, recalibration leaves the head as it is.
     """
 
-    refit_images: ClassVar[int] = 250
-    supervised: ClassVar[bool] = False
+    refit_images = 250
+    supervised = False
+
+    def aim_at(self, rate: float) -> None:
+        """Learn of the alarm rate that the next `fit` is for. Most heads serve any rate."""
 
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
         """`attacked` holds the values of FGSM images, and is empty unless `supervised`."""

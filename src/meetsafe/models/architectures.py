@@ -73,7 +73,9 @@ def _vgg(depths: Sequence[int], channels: int, base: int) -> Stages:
 
 class Skip(nn.Sequential):
     def forward(self, maps: Tensor) -> Tensor:
-        changed: Tensor = super().forward(maps)
+        changed = maps
+        for layer in self:
+            changed = layer(changed)
         return maps + changed
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from meetsafe.data.geometry import Geometry, to_pixels
-from meetsafe.feedback import first_line
+from meetsafe.feedback import first_line, needing_extra
 from meetsafe.models.model import Model
 from meetsafe.models.weights import load_weights, read_weights
 
@@ -143,12 +143,8 @@ def is_hub_name(name: str) -> bool:
 def from_hub(name: str, weights: Path | None = None) -> Model:
     hub, _, identifier = name.partition(":")
     try:
-        model = HUBS[hub](identifier, weights)
-    except ImportError as error:
-        raise ValueError(
-            f"{name} needs a package that is missing; install meetsafe's [{hub}] extra: "
-            f"{first_line(error)}"
-        ) from error
+        with needing_extra(hub):
+            model = HUBS[hub](identifier, weights)
     except Exception as error:  # Each hub has its own errors for a bad name or a failed download.
         raise ValueError(f"cannot load {name}: {first_line(error)}") from error
     if hub == "hf" and Path(identifier).is_dir():

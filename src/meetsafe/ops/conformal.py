@@ -7,7 +7,10 @@ from torch import Tensor
 def p_values(scores: Tensor, sorted_clean: Tensor) -> Tensor:
     """(1 + #{clean >= score}) / (n + 1), in float64 so that it compares exactly with a rate."""
     count = len(sorted_clean)
-    at_least = count - torch.searchsorted(sorted_clean, scores.contiguous())
+    if torch.compiler.is_exporting():  # ONNX has no binary search.
+        at_least = (sorted_clean >= scores[:, None]).sum(1)
+    else:
+        at_least = count - torch.searchsorted(sorted_clean, scores.contiguous())
     return (1 + at_least).double() / (count + 1)
 
 

@@ -18,6 +18,8 @@ def squared_distances(queries: Tensor, references: Tensor) -> Tensor:
 @torch.no_grad()
 def _shortlist(queries: Tensor, references: Tensor, k: int) -> Tensor:
     """The rows of each query's k nearest references, as float32 sees it."""
+    if torch.compiler.is_exporting():  # Blocks would fix the batch size.
+        return squared_distances(queries.float(), references.float()).topk(k, largest=False).indices
     groups = max(k, -(-len(references) // GROUP))
     # A query's own squared length changes no ranking, so one matrix product is enough.
     columns = queries.new_zeros(queries.shape[1] + 1, groups * GROUP, dtype=torch.float32)

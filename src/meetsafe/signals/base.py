@@ -1,6 +1,6 @@
 """What every signal is."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
@@ -60,11 +60,13 @@ class Signal(Part):
     """Gives `width` columns, differentiably: one for each of its `names`, or all for one name.
 
     `memorises` says that the images it was fitted on get unusual values, so that a head must be
-    fitted on others.
+    fitted on others. `tolerates_rounding` says that it may be measured on a faster copy of the
+    model, even in bfloat16.
     """
 
     names: ClassVar[tuple[str, ...]]
     memorises: ClassVar[bool] = False
+    tolerates_rounding: ClassVar[bool] = False
 
     @property
     def width(self) -> int:
@@ -86,6 +88,13 @@ class Signal(Part):
 
     def fit(self, lesson: Lesson) -> None:
         """Learn from clean images. Gradients are off."""
+
+    def views(self, images: Tensor) -> Sequence[Tensor]:
+        """The changed copies of the images whose logits it needs."""
+        return ()
+
+    def view_logits(self, images: Tensor, trace: Trace, classifier: Classifier) -> Sequence[Tensor]:
+        return trace.views.get(self) or [classifier.quick_logits(v) for v in self.views(images)]
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         raise NotImplementedError

@@ -147,7 +147,7 @@ class BayesDistance(Signal):
     def _plan(self, classifier: Classifier) -> Passes:
         # From the exact model, since a search's tuned copy has other weights.
         original = classifier.original
-        if (current := revision(original.module)) not in self._plans:
+        if (current := revision(original)) not in self._plans:
             self._plans.clear()
             features = [_feature(each, original) for each in self.features]
             self._plans[current] = plan_passes(

@@ -24,6 +24,7 @@ class Reachability(Neighbourhood):
 
     kind = "lrd"
     names = ("lrd",)
+    tolerates_rounding = True
     fitted = (*Neighbourhood.fitted, "masks", "k_distances")
     masks: Tensor
     k_distances: Tensor

@@ -12,6 +12,7 @@ class LowMargin(Signal):
 
     kind = "margin"
     names = ("low-margin",)
+    tolerates_rounding = True
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         return -margin(trace.logits, trace.label)[:, None]

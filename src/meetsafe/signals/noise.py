@@ -39,6 +39,7 @@ class Noise(Signal):
 
     kind = "noise"
     names = ("noise",)
+    tolerates_rounding = True
     fitted = ("filters", "slope")
     filters: Tensor
     slope: Tensor

@@ -23,6 +23,7 @@ class SecondView(Signal):
 
     kind = "second-view"
     names = ("view-margin", "view-drop")
+    tolerates_rounding = True
     settings = ("view", "contrast")
 
     def __init__(self, view: str = "", contrast: bool = False) -> None:
@@ -43,7 +44,9 @@ class SecondView(Signal):
                 kept[name] += int((predict(view(batch)).argmax(1) == label).sum()) / len(images)
         self.view = next(v for v in VIEWS if kept[v] >= max(kept.values()) - TOLERATED_LOSS)
 
+    def views(self, images: Tensor) -> list[Tensor]:
+        return [VIEWS[self.view](raise_contrast(images) if self.contrast else images)]
+
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        view = VIEWS[self.view](raise_contrast(images) if self.contrast else images)
-        second = margin(classifier.quick_logits(view), trace.label)
+        second = margin(self.view_logits(images, trace, classifier)[0], trace.label)
         return torch.stack([-second, margin(trace.logits, trace.label) - second], 1)

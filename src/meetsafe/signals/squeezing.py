@@ -16,6 +16,7 @@ class Squeezing(Signal):
 
     kind = "squeezing"
     names = ("squeezing",)
+    tolerates_rounding = True
     settings = ("bits",)
 
     def __init__(self, bits: int = 0) -> None:
@@ -25,10 +26,13 @@ class Squeezing(Signal):
     def fit(self, lesson: Lesson) -> None:
         self.bits = self.bits or (1 if lesson.is_line_art else 5)
 
+    def views(self, images: Tensor) -> list[Tensor]:
+        return [reduce_bits(images, self.bits), median_2x2(images)]
+
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         original = trace.logits.softmax(1)
         changes = [
-            (classifier.quick_logits(squeezed).softmax(1) - original).abs().sum(1)
-            for squeezed in (reduce_bits(images, self.bits), median_2x2(images))
+            (logits.softmax(1) - original).abs().sum(1)
+            for logits in self.view_logits(images, trace, classifier)
         ]
         return torch.maximum(*changes)[:, None]

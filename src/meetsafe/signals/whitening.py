@@ -37,6 +37,7 @@ class Whitening(Signal):
 
     kind = "whitening"
     names = ("whitening",)
+    tolerates_rounding = True
     fitted = ("centre", "projection")
     memorises = True
     centre: Tensor

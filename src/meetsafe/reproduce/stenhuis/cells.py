@@ -19,7 +19,7 @@ from meetsafe.detectors.registry import DETECTORS
 from meetsafe.evaluation.outcomes import dead_gradients
 from meetsafe.evaluation.runs import Cell, Run
 from meetsafe.guard.core import Guard
-from meetsafe.guard.file import read_guard
+from meetsafe.guard.file import Given, read_guard
 from meetsafe.guard.fitting import fit_guard
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.ops.margins import margin
@@ -110,7 +110,7 @@ class Cells:
             detector, images = entrant.build(self.subject), self.subject.fitting
             guard = fit_guard(self.classifier, images, None, detector, entrant.detector, ALARM_RATE)
             guard.save(path)
-        return Guard(read_guard(path, self.classifier.model, None, None, None))
+        return Guard(read_guard(path, Given(self.classifier.model)))
 
     def _attack(
         self, attack: Attack, budget: Budget, objective: Objective, count: int | None, seed: int

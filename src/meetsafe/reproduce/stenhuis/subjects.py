@@ -100,7 +100,7 @@ class Subjects:
         if labels is None:
             raise ValueError(f"the test images of {setup.data} have no labels")
         # Shuffled, since MNIST's test set changes writers half way.
-        unseen = Distinct.of(classifier.images(source), seed).unseen_by(classifier.model)
+        unseen = Distinct.of(classifier.images(source), seed).unseen_by(classifier)
         fitting, rest = unseen[: self.scale.fitted], unseen[self.scale.fitted :][: self.scale.clean]
         if len(rest) == 0:
             raise ValueError(f"{setup.data} needs more than {self.scale.fitted:,} test images")

@@ -1,0 +1,76 @@
+import os
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import click
+
+import meetsafe
+from meetsafe.cli.options import guard_options
+from meetsafe.cli.terminal import Command, printable
+from meetsafe.feedback import needing_extra
+
+TOKEN = "MEETSAFE_TOKEN"
+COUNT = click.IntRange(1)
+
+
+@click.command(cls=Command)
+@click.argument("guard_file", metavar="GUARD", type=Path)
+@click.option("--host", default="127.0.0.1", help=f"Any but loopback needs {TOKEN}.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@click.option(
+    "--scores/--no-scores",
+    default=None,
+    help="Scores help an attacker who can query them.  [default: only on loopback]",
+)
+@click.option("--max-body", default=32, type=COUNT, help="MiB in a request.")
+@click.option("--max-images", default=64, type=COUNT, help="Images in a request.")
+@click.option("--max-pixels", default=52_000_000, type=COUNT, help="Pixels in an image.")
+@click.option("--queue", default=256, type=COUNT, help="Open requests; any more get a 503.")
+@guard_options
+def serve(
+    guard_file: Path,
+    host: str,
+    port: int,
+    scores: bool | None,
+    max_body: int,
+    max_images: int,
+    max_pixels: int,
+    queue: int,
+    **options: Any,
+) -> None:
+    """Answer POST /v1/scan with a guard's verdicts.
+
+    There is a page to try it at /, the API's description at /docs, and /healthz and /metrics. If
+    MEETSAFE_TOKEN is set, clients must send it as `Authorization: Bearer TOKEN`.
+
+    \b
+    Example:
+      meetsafe serve guard.safetensors --port 8000
+      curl -F image=@photo.jpg localhost:8000/v1/scan
+    """
+    with needing_extra("serve"):
+        import uvicorn
+
+        from meetsafe.service.access import is_loopback
+        from meetsafe.service.app import create_app
+        from meetsafe.service.intake import MEBIBYTE, Limits
+
+    if (token := os.environ.get(TOKEN, "").strip() or None) is None and not is_loopback(host):
+        raise ValueError(f"serving on {host!r} needs a token; put a long random one in {TOKEN}")
+    guard = meetsafe.load(guard_file, **options)
+    limits = Limits(max_body * MEBIBYTE, max_images, max_pixels, queue)
+    shown = is_loopback(host) if scores is None else scores
+    app = create_app(guard, token=token, scores=shown, limits=limits)
+    # So that the first request does not wait for the model's faster copy.
+    guard.judge(guard.classifier.probe())
+    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    with socket.create_server((host, port), family=family) as listener:
+        # Connections inherit this. Without it, a reply's body waits for its head's receipt.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning"))
+        # Uvicorn finishes open requests, then raises the signal again for whoever had it before.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        click.echo(printable(f"Serving on http://{name}:{listener.getsockname()[1]}"), err=True)
+        server.run([listener])

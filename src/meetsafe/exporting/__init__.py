@@ -1,0 +1,1 @@
+"""A guard as one ONNX graph. It needs the `onnx` extra."""

@@ -1,0 +1,96 @@
+"""Noticing when far more images are flagged than the alarm rate promises."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+import torch
+
+from meetsafe.guard.calibration import Calibration
+from meetsafe.ops.conformal import alarm_ranks
+
+# The chance of any notice in a clean stream of this many images.
+RISK, HORIZON = 0.01, 100_000
+WINDOWS = tuple(2**power for power in range(3, 17))
+LOOKS_A_WINDOW = 4
+# Fewer flags than this many times the promise are not "far more", however significant.
+FAR = 2
+
+
+@dataclass(frozen=True)
+class Notice:
+    flagged: int
+    window: int
+    rate: float
+    signal: str
+
+    def __str__(self) -> str:
+        return (
+            f"drift: {self.flagged:,} of {self.window:,} images in a row were flagged, where about "
+            f"{self.rate * self.window:,.1f} are expected, most often by the signal "
+            f"{self.signal!r}. Either their source has changed or they are attacked. Run "
+            "`meetsafe recalibrate` only on images that you know to be clean"
+        )
+
+
+@lru_cache
+def fewest_suspicious(window: int, ranks: int, held_out: int, risk: float) -> int:
+    """The least count of flags that clean images reach with at most this chance.
+
+    Their p-values share one calibration set, so the count is beta-binomial.
+    """
+    flags = torch.arange(window + 1, dtype=torch.float64)
+    passes, others = window - flags, held_out + 1 - ranks
+    weights = (flags + ranks).lgamma() + (passes + others).lgamma()
+    chances = (weights - (flags + 1).lgamma() - (passes + 1).lgamma()).softmax(0)
+    return int((chances.flip(0).cumsum(0) > risk).sum())
+
+
+class Drift:
+    """Watches a stream through windows of every scale, in constant memory.
+
+    Each window has an equal part of the risk. Half of it goes to its first look, which serves short
+    scans, and half to all the others within the horizon.
+    """
+
+    def __init__(self, calibration: Calibration) -> None:
+        self._rate, self._held_out = calibration.rate, len(calibration.scores)
+        self._ranks = alarm_ranks(self._rate, self._held_out)
+        self._signals: deque[str | None] = deque(maxlen=max(WINDOWS))
+        # The flags among the first n images are at n, wrapping around.
+        self._totals = [0] * (max(WINDOWS) + 1)
+        self._drifted: set[int] = set()
+        self._seen = 0
+        self.notice: Notice | None = None
+
+    def see(self, fired: str | None) -> Notice | None:
+        """Count one image by the signal that flagged it. Returns a notice when drift begins."""
+        total = self._total(self._seen) + (fired is not None)
+        self._seen += 1
+        self._totals[self._seen % len(self._totals)] = total
+        self._signals.append(fired)
+        for window in WINDOWS:
+            if self._seen < window or self._seen % (window // LOOKS_A_WINDOW):
+                break
+            (self._drifted.add if self._is_far(window) else self._drifted.discard)(window)
+        if not self._drifted:
+            self.notice = None
+        elif self.notice is None:
+            window = min(self._drifted)
+            blamed = Counter(filter(None, islice(reversed(self._signals), window)))
+            self.notice = Notice(blamed.total(), window, self._rate, blamed.most_common(1)[0][0])
+            return self.notice
+        return None
+
+    def _total(self, images: int) -> int:
+        return self._totals[images % len(self._totals)]
+
+    def _is_far(self, window: int) -> bool:
+        flags = self._total(self._seen) - self._total(self._seen - window)
+        if flags < FAR * self._rate * window:
+            return False
+        looks = 1 if self._seen == window else math.ceil(HORIZON * LOOKS_A_WINDOW / window)
+        risk = RISK / len(WINDOWS) / 2 / looks
+        return flags >= fewest_suspicious(window, self._ranks, self._held_out, risk)

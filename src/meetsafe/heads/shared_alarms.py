@@ -1,0 +1,70 @@
+"""Dividing the alarm rate between a sentinel and another detector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meetsafe.heads.base import Head
+
+SENTINEL_SHARE = 0.88
+# A column's unit is the distance to where this many times as many clean images would exceed it.
+WIDER = 5
+
+
+class SharedAlarms(Head):
+    """The last value is the sentinel's, and the others go to the `inner` head.
+
+    Only the sentinel stops an attacker who knows the guard, so it gets most of the alarm `rate`.
+    The inner head's columns share the rest, counted on the images that the sentinel passes.
+    """
+
+    kind = "shared-alarms"
+    settings = ("inner", "rate")
+    fitted = ("zero", "unit")
+    zero: Tensor
+    unit: Tensor
+
+    def __init__(self, inner: Head | Mapping[str, Any], rate: float) -> None:
+        super().__init__()
+        self.head, self.rate = inner if isinstance(inner, Head) else Head.rebuild(inner), rate
+        self.supervised, self.refit_images = self.head.supervised, self.head.refit_images
+
+    @property
+    def inner(self) -> dict[str, Any]:
+        return self.head.describe()
+
+    def aim_at(self, rate: float) -> None:
+        self.rate = rate
+
+    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
+        self.head.fit(values[:, :-1], attacked[:, :-1], seed)
+        columns = self._columns(values)
+        own = _scale(columns[:, -1:], SENTINEL_SHARE * self.rate)
+        passed = columns[columns[:, -1] <= own[0], :-1]
+        others = _scale(passed, (1 - SENTINEL_SHARE) * self.rate / passed.shape[1])
+        self.zero, self.unit = torch.cat([others, own], 1).unbind()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (self._columns(values) - self.zero) / self.unit
+
+    def last_value_at(self, score: float) -> float:
+        """The sentinel's value that gives this score."""
+        return float(self.zero[-1] + score * self.unit[-1])
+
+    def blame(self, values: Tensor) -> Tensor:
+        columns = self.forward(values)
+        by_inner = columns.argmax(1) < columns.shape[1] - 1
+        return self.head.blame(values[:, :-1]).where(by_inner, values.shape[1] - 1)
+
+    def _columns(self, values: Tensor) -> Tensor:
+        return torch.cat([self.head.forward(values[:, :-1]), values[:, -1:]], 1)
+
+
+def _scale(columns: Tensor, share: float) -> Tensor:
+    """For each column: the value that this share of the rows exceeds, and its unit."""
+    # The unit must span a few rows, however small the share.
+    wider = min(0.9, max(WIDER * share, share + WIDER / len(columns)))
+    zero, lower = columns.quantile(columns.new_tensor([1 - share, 1 - wider]), dim=0)
+    return torch.stack([zero, torch.where(zero > lower, zero - lower, 1.0)])

@@ -1,0 +1,1 @@
+"""A guard behind HTTP. It needs the `serve` extra."""

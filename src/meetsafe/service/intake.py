@@ -1,0 +1,136 @@
+"""Reading a request's images, within limits that are checked before anything is decoded."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fastapi import HTTPException, Request
+from python_multipart.multipart import parse_options_header
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from meetsafe.data.decode import claimed_pixels
+from meetsafe.feedback import first_line
+
+File = tuple[str, bytes]
+
+FIELD = "image"
+MEBIBYTE = 2**20
+RETRY_SECONDS = 1
+# Bodies that are held at once may add up to this many of the largest.
+FULL_BODIES = 16
+BODY_SECONDS = 60
+# Reading the headers of more than this is left to a thread, so that other requests go on.
+QUICK_BYTES = 200_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`pixels` is for each image, and `queue` counts the requests that are open at once."""
+
+    body: int = 32 * MEBIBYTE
+    images: int = 64
+    pixels: int = 52_000_000
+    queue: int = 256
+
+    @property
+    def total_pixels(self) -> int:
+        return 8 * self.pixels
+
+
+def _busy() -> HTTPException:
+    return HTTPException(503, "the queue is full; try again", {"Retry-After": str(RETRY_SECONDS)})
+
+
+class Intake:
+    """Admits requests while there is room. Only the event loop may use it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        # The bytes that each open request has sent.
+        self.open: dict[int, int] = {}
+        self._held = 0
+
+    @contextmanager
+    def admitted(self, request: Request) -> Iterator[None]:
+        if len(self.open) >= self.limits.queue:
+            raise _busy()
+        self.open[id(request)] = 0
+        try:
+            yield
+        finally:
+            self._held -= self.open.pop(id(request))
+
+    async def files(self, request: Request) -> list[File]:
+        """The images of an admitted request."""
+        try:
+            kind, options = parse_options_header(request.headers.get("content-type"))
+            if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+                raise HTTPException(415, f"send multipart/form-data, with the field {FIELD!r}")
+            body = await self._body(request)
+            # The parser would drop an unfinished file without a word.
+            if b"--" + options[b"boundary"] + b"--" not in body:
+                raise HTTPException(400, "the body is cut off: it has no closing boundary")
+            files = await self._parsed(request, body)
+        except (MultiPartException, ValueError, LookupError) as error:
+            if "Too many files" in str(error):
+                reason = f"past the limit of {self.limits.images} images a request"
+                raise HTTPException(413, reason) from None
+            raise HTTPException(400, f"the body is malformed: {first_line(error)}") from None
+        if len(body) < QUICK_BYTES:
+            self._check_pixels(files)
+        else:
+            await asyncio.to_thread(self._check_pixels, files)
+        return files
+
+    async def _body(self, request: Request) -> bytes:
+        too_long = f"the body is past the limit of {self.limits.body:,} bytes"
+        if int(request.headers.get("content-length", 0)) > self.limits.body:
+            raise HTTPException(413, too_long)
+        chunks = []
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    self.open[id(request)] += len(chunk)
+                    self._held += len(chunk)
+                    if self.open[id(request)] > self.limits.body:
+                        raise HTTPException(413, too_long)
+                    if self._held > FULL_BODIES * self.limits.body:
+                        raise _busy()
+                    chunks.append(chunk)
+        except ClientDisconnect:
+            raise HTTPException(400, "the body is cut off") from None
+        except TimeoutError:
+            raise HTTPException(408, f"the body took more than {BODY_SECONDS} seconds") from None
+        return b"".join(chunks)
+
+    async def _parsed(self, request: Request, body: bytes) -> list[File]:
+        async def stream() -> AsyncGenerator[bytes, None]:
+            yield body
+
+        most = self.limits.images
+        form = await MultiPartParser(
+            request.headers, stream(), max_files=most, max_fields=most
+        ).parse()
+        try:
+            uploads = [item for _, item in form.multi_items() if isinstance(item, UploadFile)]
+            # A file in another field would go unchecked.
+            if not uploads or uploads != form.getlist(FIELD):
+                raise HTTPException(422, f"send each image as a file, in the field {FIELD!r}")
+            # An odd charset can leave a name with characters that JSON cannot carry.
+            names = [
+                (upload.filename or "").encode(errors="replace").decode() for upload in uploads
+            ]
+            return [(name, await each.read()) for name, each in zip(names, uploads, strict=True)]
+        finally:
+            await form.close()
+
+    def _check_pixels(self, files: list[File]) -> None:
+        counts, limits = [claimed_pixels(content) for _, content in files], self.limits
+        for (name, _), count in zip(files, counts, strict=True):
+            if count > limits.pixels:
+                raise HTTPException(413, f"{name}: past the limit of {limits.pixels:,} pixels")
+        if sum(counts) > limits.total_pixels:
+            raise HTTPException(413, f"past the limit of {limits.total_pixels:,} pixels a request")
