@@ -1,7 +1,7 @@
 """Signals plus a head."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -17,7 +17,7 @@ from meetsafe.classifier import NOT_FINITE, Classifier, Trace
 from meetsafe.data.images import ImageSet
 from meetsafe.heads.base import Head
 from meetsafe.heads.shared_alarms import SharedAlarms
-from meetsafe.ops.squeezers import LEVELS
+from meetsafe.ops.squeezers import LEVELS, reduce_bits
 from meetsafe.signals.base import Lesson, Signal
 from meetsafe.signals.sentinel import Sentinel
 
@@ -27,6 +27,7 @@ GREY_RADIUS, COLOUR_RADIUS = 5.0, 1.25
 MAX_HEAD_IMAGES, MAX_MEMORISED_IMAGES = 2000, 4000
 MEMORISED_SHARE = 2 / 3
 MIN_IMAGES = 20
+ORDINARY_NOISE, NOISY_IMAGES = 1 / LEVELS, 64
 
 
 def fgsm_copies(classifier: Classifier, clean: Tensor) -> Tensor:
@@ -95,11 +96,21 @@ class Detector(nn.Module):
     def fit_head(self, classifier: Classifier, images: ImageSet, rate: float) -> None:
         clean = self.measure_all(classifier, images, "Fitting the score")
         attacked = [clean[:0]]
-        for batch in images.tracked("Attacking with FGSM") if self.head.supervised else ():
-            _, values = self.read(fgsm_copies(classifier.original, batch), classifier)
+        for batch in self._changed(classifier.original, images):
+            _, values = self.read(batch, classifier)
             attacked.append(values[values.isfinite().all(1)])
         self.head.aim_at(rate)
         self.head.fit(clean, torch.cat(attacked), classifier.seed)
+
+    def _changed(self, classifier: Classifier, images: ImageSet) -> Iterator[Tensor]:
+        """The second kind of images that the head learns from, if it has one."""
+        if self.head.supervised:
+            yield from (fgsm_copies(classifier, b) for b in images.tracked("Attacking with FGSM"))
+        elif self.head.tolerant:
+            generator = torch.Generator().manual_seed(classifier.seed)
+            for batch in images[:NOISY_IMAGES]:
+                noise = ORDINARY_NOISE * torch.randn(batch.shape, generator=generator)
+                yield reduce_bits((batch.cpu() + noise).clamp(0, 1)).to(classifier.device)
 
     @property
     def widths(self) -> list[int]:

@@ -1,7 +1,7 @@
 """The detector to use unless you are comparing detectors."""
 
 from meetsafe.detectors.base import Detector
-from meetsafe.heads.summed_tails import SummedTails
+from meetsafe.heads.tolerant_tails import TolerantTails
 from meetsafe.signals.imprint import Imprint
 from meetsafe.signals.margin import LowMargin
 from meetsafe.signals.noise import Noise
@@ -16,4 +16,4 @@ def default(view: str = "") -> Detector:
     """
     signals = [Noise(), LowMargin(), SecondView(view), Imprint()]
     # The second view has two columns. Its last, the drop, is added to the imprint.
-    return Detector(signals, SummedTails([[0], [1], [2], [3, 4]]))
+    return Detector(signals, TolerantTails([[0], [1], [2], [3, 4]], forgiving=[0, 4]))

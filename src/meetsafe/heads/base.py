@@ -17,12 +17,14 @@ class Head(Part):
 
     refit_images = 250
     supervised = False
+    tolerant = False
 
     def aim_at(self, rate: float) -> None:
         """Learn of the alarm rate that the next `fit` is for. Most heads serve any rate."""
 
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
-        """`attacked` holds the values of FGSM images, and is empty unless `supervised`."""
+        """`attacked` has the values of FGSM images if `supervised`, of clean ones with faint noise
+        if `tolerant`, and else none."""
         raise NotImplementedError
 
     def forward(self, values: Tensor) -> Tensor:

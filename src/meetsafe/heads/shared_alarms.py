@@ -29,7 +29,8 @@ class SharedAlarms(Head):
     def __init__(self, inner: Head | Mapping[str, Any], rate: float) -> None:
         super().__init__()
         self.head, self.rate = inner if isinstance(inner, Head) else Head.rebuild(inner), rate
-        self.supervised, self.refit_images = self.head.supervised, self.head.refit_images
+        self.supervised, self.tolerant = self.head.supervised, self.head.tolerant
+        self.refit_images = self.head.refit_images
 
     @property
     def inner(self) -> dict[str, Any]:
@@ -67,4 +68,5 @@ def _scale(columns: Tensor, share: float) -> Tensor:
     # The unit must span a few rows, however small the share.
     wider = min(0.9, max(WIDER * share, share + WIDER / len(columns)))
     zero, lower = columns.quantile(columns.new_tensor([1 - share, 1 - wider]), dim=0)
-    return torch.stack([zero, torch.where(zero > lower, zero - lower, 1.0)])
+    # Where many rows tie, none of them may be near an alarm.
+    return torch.stack([zero + (zero <= lower), torch.where(zero > lower, zero - lower, 1.0)])

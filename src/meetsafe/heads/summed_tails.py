@@ -34,11 +34,14 @@ class SummedTails(Head):
     def blame(self, values: Tensor) -> Tensor:
         """The largest column of the largest sum."""
         in_largest = self._members(values)[self.forward(values).argmax(1)] > 0
-        return self.columns.forward(values).where(in_largest, -torch.inf).argmax(1)
+        return self.scaled(values).where(in_largest, -torch.inf).argmax(1)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return self.columns.forward(values)
 
     def _members(self, values: Tensor) -> Tensor:
         columns = range(values.shape[1])
-        return values.new_tensor([[each in group for each in columns] for group in self.groups])
+        return values.new_tensor([[float(c in group) for c in columns] for group in self.groups])
 
     def _summed(self, values: Tensor) -> Tensor:
-        return self.columns.forward(values) @ self._members(values).T
+        return self.scaled(values) @ self._members(values).T

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meetsafe.classifier import Classifier, Trace
 from meetsafe.ops.gradients import gradient_of
 from meetsafe.ops.margins import margin
 from meetsafe.ops.principal import Principal
@@ -17,7 +18,7 @@ PATCH, PATCH_VALUES, FILTERS = 12, 432, 4
 GRADIENT_PIXELS, FEWEST_GRADIENTS, MOST_GRADIENTS = 130_000, 8, 128
 # White noise, as a share of the gradients' variance. It decides if the model gives no gradients.
 WHITE = 0.1
-# Images larger than this have positions to spare.
+# On larger images the second view is enough. Guards of format 1 measure them with a stride.
 LARGE_SIDE, LARGE_STRIDE = 96, 3
 
 
@@ -38,10 +39,20 @@ class Imprint(Noise):
     """The noise floor along the directions where the model's gradients most outweigh clean patches.
 
     A least-norm attack follows those gradients, and puts little into the very quietest direction.
+    On large images it is always 0.
     """
 
     kind = "imprint"
     names = ("imprint",)
+
+    def fit(self, lesson: Lesson) -> None:
+        if min(lesson.images.geometry.shape[1:]) <= LARGE_SIDE:
+            super().fit(lesson)
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        if len(self.filters) == 0:
+            return images.new_zeros(images.shape[0], 1)
+        return super().forward(images, trace, classifier)
 
     def patch_side(self, channels: int, image_side: int) -> int:
         return max(2, min(PATCH, image_side // 2, math.isqrt(PATCH_VALUES // channels)))

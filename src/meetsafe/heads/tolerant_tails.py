@@ -1,0 +1,41 @@
+"""Summed tails that forgive the noise which any camera adds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meetsafe.heads.summed_tails import SummedTails
+
+FORGIVEN = 0.95
+
+
+class TolerantTails(SummedTails):
+    """Each `forgiving` column stays at 0 from its clean 80th percentile up to what noise gives it.
+
+    So a quiet image still counts as less suspicious, but faint noise alone raises no alarm.
+    """
+
+    kind = "tolerant-tails"
+    settings = ("groups", "forgiving")
+    fitted = ("slack",)
+    tolerant = True
+    slack: Tensor
+
+    def __init__(self, groups: Sequence[Sequence[int]], forgiving: Sequence[int]) -> None:
+        super().__init__(groups)
+        self.forgiving = list(forgiving)
+
+    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
+        self.columns.fit(values, attacked, seed)
+        self.slack = torch.zeros_like(self.columns.zero)
+        reached = self.columns.forward(attacked).quantile(FORGIVEN, dim=0).relu()
+        self.slack[self.forgiving] = reached[self.forgiving]
+        self.sums.fit(self._summed(values), attacked, seed)
+        # A lone column has its scale, and a second one would undo the slack.
+        alone = [len(group) == 1 for group in self.groups]
+        self.sums.zero[alone], self.sums.unit[alone] = 0.0, 1.0
+
+    def scaled(self, values: Tensor) -> Tensor:
+        columns = self.columns.forward(values)
+        return columns - columns.relu().minimum(self.slack)
