@@ -59,6 +59,7 @@ if __name__ == "__main__":
     command.add_argument("--suite", choices=SUITES, help="without one, only false alarms")
     command.add_argument("--count", type=int, default=300, help="successes wanted an attack")
     command.add_argument("--detectors", nargs="+", default=["default", "meetsafe", "bayes"])
+    command.add_argument("--sentinel", help="a model name, to give every detector")
     command.add_argument("--cache", type=Path, default=Path(".benchmark-cache"))
     arguments = command.parse_args()
     chosen = setting(arguments)
@@ -68,7 +69,12 @@ if __name__ == "__main__":
     }
     guards = {
         name: meetsafe.fit(
-            chosen.classifier.model, chosen.fitting, 0.1, detector=name, verbose=False
+            chosen.classifier.model,
+            chosen.fitting,
+            0.1,
+            detector=name,
+            sentinel=arguments.sentinel,
+            verbose=False,
         )
         for name in arguments.detectors
     }

@@ -9,6 +9,7 @@ from torch import Tensor
 from meetsafe.attacks.apgd import AutoStepper
 from meetsafe.attacks.objective import Backing
 from meetsafe.attacks.pursuit import (
+    COARSE,
     FINE,
     USUAL,
     Hinge,
@@ -28,7 +29,8 @@ SCOUTING, HOPELESS = 10, 0.35
 # Tried in turn on a class that the sentinel can be brought to accept.
 JOINT_SEARCHES: tuple[tuple[Rule, MakeStepper], ...] = (
     (SentinelFirst(10), USUAL),
-    (SentinelFirst(40), FINE),
+    (SentinelFirst(10), COARSE),
+    (SentinelFirst(40), AutoStepper),
 )
 
 

@@ -16,4 +16,6 @@ def default(view: str = "") -> Detector:
     """
     signals = [Noise(), LowMargin(), SecondView(view), Imprint()]
     # The second view has two columns. Its last, the drop, is added to the imprint.
-    return Detector(signals, TolerantTails([[0], [1], [2], [3, 4]], forgiving=[0, 4]))
+    groups = [[0], [1], [2], [3, 4]]
+    # What a sentinel misses is mostly the least change to a doubtful image, so the margin counts.
+    return Detector(signals, TolerantTails(groups, forgiving=[0, 4], portions=[1, 14, 1, 4]))

@@ -1,5 +1,6 @@
 """What every head is."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -18,6 +19,8 @@ class Head(Part):
     refit_images = 250
     supervised = False
     tolerant = False
+    # How its columns divide what a sentinel leaves of the alarm rate; by default, equally.
+    portions: Sequence[float] = ()
 
     def aim_at(self, rate: float) -> None:
         """Learn of the alarm rate that the next `fit` is for. Most heads serve any rate."""

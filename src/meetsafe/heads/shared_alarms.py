@@ -8,7 +8,7 @@ from torch import Tensor
 
 from meetsafe.heads.base import Head
 
-SENTINEL_SHARE = 0.88
+SENTINEL_SHARE = 0.83
 # A column's unit is the distance to where this many times as many clean images would exceed it.
 WIDER = 5
 
@@ -42,10 +42,12 @@ class SharedAlarms(Head):
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
         self.head.fit(values[:, :-1], attacked[:, :-1], seed)
         columns = self._columns(values)
-        own = _scale(columns[:, -1:], SENTINEL_SHARE * self.rate)
-        passed = columns[columns[:, -1] <= own[0], :-1]
-        others = _scale(passed, (1 - SENTINEL_SHARE) * self.rate / passed.shape[1])
-        self.zero, self.unit = torch.cat([others, own], 1).unbind()
+        own = _scale(columns[:, -1], SENTINEL_SHARE * self.rate)
+        passed = columns[columns[:, -1] <= own[0], :-1].unbind(1)
+        portions = self.head.portions or [1] * len(passed)
+        each = (1 - SENTINEL_SHARE) * self.rate / sum(portions)
+        others = [_scale(c, each * portion) for c, portion in zip(passed, portions, strict=True)]
+        self.zero, self.unit = torch.stack([*others, own], 1).unbind()
 
     def forward(self, values: Tensor) -> Tensor:
         return (self._columns(values) - self.zero) / self.unit
@@ -63,10 +65,10 @@ class SharedAlarms(Head):
         return torch.cat([self.head.forward(values[:, :-1]), values[:, -1:]], 1)
 
 
-def _scale(columns: Tensor, share: float) -> Tensor:
-    """For each column: the value that this share of the rows exceeds, and its unit."""
+def _scale(column: Tensor, share: float) -> Tensor:
+    """The value that this share of the column exceeds, and its unit."""
     # The unit must span a few rows, however small the share.
-    wider = min(0.9, max(WIDER * share, share + WIDER / len(columns)))
-    zero, lower = columns.quantile(columns.new_tensor([1 - share, 1 - wider]), dim=0)
+    wider = min(0.9, max(WIDER * share, share + WIDER / len(column)))
+    zero, lower = column.quantile(column.new_tensor([1 - share, 1 - wider]))
     # Where many rows tie, none of them may be near an alarm.
     return torch.stack([zero + (zero <= lower), torch.where(zero > lower, zero - lower, 1.0)])

@@ -17,14 +17,19 @@ class TolerantTails(SummedTails):
     """
 
     kind = "tolerant-tails"
-    settings = ("groups", "forgiving")
+    settings = ("groups", "forgiving", "portions")
     fitted = ("slack",)
     tolerant = True
     slack: Tensor
 
-    def __init__(self, groups: Sequence[Sequence[int]], forgiving: Sequence[int]) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Sequence[int]],
+        forgiving: Sequence[int],
+        portions: Sequence[float] = (),
+    ) -> None:
         super().__init__(groups)
-        self.forgiving = list(forgiving)
+        self.forgiving, self.portions = list(forgiving), list(portions)
 
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
         self.columns.fit(values, attacked, seed)
