@@ -19,11 +19,11 @@ from meetsafe.attacks.pursuit import (
     MakeStepper,
     Rule,
     SentinelFirst,
+    SparingFlats,
     cross_entropy,
     orthogonal,
     pursue,
     selective,
-    sparing_flats,
 )
 from meetsafe.attacks.square import Square
 from meetsafe.attacks.tally import Search, Tally
@@ -119,12 +119,12 @@ class Adaptive(Attack):
         tally.run(self._pursuit(Hinge(), USUAL), clean)
         tally.run(self._pursuit(selective, USUAL), clean)
         tally.run(self._pursuit(Hinge(5), FINE))
-        tally.run(self._pursuit(sparing_flats, USUAL), clean)
+        tally.run(self._pursuit(SparingFlats(), USUAL), clean)
         for rank in self._ranks(tally.task):
             effort = self if rank < LIKELY_TARGETS else replace(self, steps=-(-self.steps // 2))
-            for rule in (Hinge(2), sparing_flats):
+            for rule in (Hinge(2), SparingFlats()):
                 tally.run(_aimed(rank, effort._pursuit(rule, USUAL)), clean)
-        tally.run(self._pursuit(sparing_flats, FINE))
+        tally.run(self._pursuit(SparingFlats(), FINE))
         tally.run(self._pursuit(orthogonal, USUAL), fooling)
         tally.run(self._pursuit(Hinge(0.2), COARSE), fooling)
         tally.run(self._pursuit(Hinge(), AutoStepper))
@@ -139,12 +139,16 @@ class Adaptive(Attack):
 
 @dataclass(frozen=True)
 class HingeSearch(Attack):
-    """The ensemble's first search on a guard, alone."""
+    """The ensemble's first search on a guard, and a short one that spares flat regions."""
 
     steps: int = 100
 
     def search(self, task: Task) -> Tensor:
-        if (sentinel := task.objective.bottleneck) is None:
-            return pursue(task, task.clean, self.steps, Hinge(), USUAL)
-        aimed = replace(task, targets=likeliest_targets(task, sentinel, 1)[0])
-        return pursue(aimed, task.clean, self.steps, SentinelFirst(10), USUAL)
+        if (sentinel := task.objective.bottleneck) is not None:
+            task = replace(task, targets=likeliest_targets(task, sentinel, 1)[0])
+        tally = Tally(task)
+        rule: Rule = Hinge() if sentinel is None else SentinelFirst(10)
+        search = partial(pursue, make_stepper=USUAL)
+        tally.run(partial(search, steps=self.steps, rule=rule), task.clean)
+        tally.run(partial(search, steps=-(-self.steps // 3), rule=SparingFlats(rule)), task.clean)
+        return tally.best.images

@@ -16,21 +16,25 @@ from meetsafe.attacks.pursuit import (
     MakeStepper,
     Rule,
     SentinelFirst,
+    SparingFlats,
     pursue,
     selective,
-    sparing_flats,
 )
 from meetsafe.attacks.square import Square
 from meetsafe.attacks.tally import Tally
 from meetsafe.attacks.task import Task
 
 # A class is given up if a tenth of the steps leave more than this share of the way to go.
-SCOUTING, HOPELESS = 10, 0.35
-# Tried in turn on a class that the sentinel can be brought to accept.
-JOINT_SEARCHES: tuple[tuple[Rule, MakeStepper], ...] = (
-    (SentinelFirst(10), USUAL),
-    (SentinelFirst(10), COARSE),
-    (SentinelFirst(40), AutoStepper),
+SCOUTING, HOPELESS = 10, 0.3
+# Tried in turn on a class that the sentinel can be brought to accept, each from its start: where
+# the sentinel was moved, the clean image, or the nearest miss so far.
+JOINT_SEARCHES: tuple[tuple[Rule, MakeStepper, str], ...] = (
+    (SentinelFirst(10), USUAL, "moved"),
+    (SparingFlats(SentinelFirst(3), 0.4), AutoStepper, "clean"),
+    (SentinelFirst(10), COARSE, "nearest"),
+    (SparingFlats(SentinelFirst(3), 0.6), COARSE, "clean"),
+    (SparingFlats(SentinelFirst(10), 0.3), USUAL, "nearest"),
+    (SentinelFirst(40), AutoStepper, "nearest"),
 )
 
 
@@ -80,13 +84,9 @@ class Joint:
         both.hopeful = movable | moved.won
         if self.gradients:
             both.run(self._pursuit(selective, FINE))
-            both.run(self._pursuit(sparing_flats, USUAL), task.clean)
             both.run(self._pursuit(SentinelFirst(3), FINE))
-            both.run(
-                lambda task, start: self._pursuit(SentinelFirst(10), FINE)(
-                    replace(task, precise=True), start
-                )
-            )
+            both.task = replace(task, precise=True)
+            both.run(self._pursuit(SentinelFirst(10), FINE))
         if self.queries:
             both.run(Square(queries, area=0.05).search_from)
         return both.best.images
@@ -111,6 +111,7 @@ class Joint:
         targets = moved.task.exact().respond(moved.best.images).logits.argmax(1)
         aimed = Tally(replace(both.task, targets=targets), rows)
         aimed.run(lambda task, start: start, moved.best.images)
-        for index, search in enumerate(JOINT_SEARCHES if self.gradients else ()):
-            aimed.run(self._pursuit(*search), None if index else moved.best.images)
+        starts = {"moved": moved.best.images, "clean": both.task.clean, "nearest": None}
+        for rule, stepper, start in JOINT_SEARCHES if self.gradients else ():
+            aimed.run(self._pursuit(rule, stepper), starts[start])
         both.run(lambda task, start: start, aimed.best.images, rows)

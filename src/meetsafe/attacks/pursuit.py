@@ -1,7 +1,7 @@
 """The searches that `adaptive` is made of. Each leaves an image at its first confirmed win."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -19,6 +19,8 @@ from meetsafe.ops.gradients import gradient_of
 # An exact check costs several steps, so wins are gathered and checked every so often.
 CHECK_EVERY = 5
 LAST_STRIDE_SHARE, FULL_STEPS = 0.05, 50
+# Well under a grey level.
+TIE_BREAK = 1e-3
 
 # From a response that is differentiable in the leaf: what to raise, and which way to go.
 Rule = Callable[[Task, Response, Tensor], tuple[Tensor, Tensor]]
@@ -49,15 +51,24 @@ class SentinelFirst:
         return gain, gradient_of(gain, leaf)
 
 
-def sparing_flats(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-    """The hinge, but leave the flatter half of each image untouched.
+@dataclass(frozen=True)
+class SparingFlats:
+    """The rule, but leave this share of each image untouched: its flattest, outermost pixels.
 
     A noise floor jumps at the first faint step into a flat region, so no gradient leads out again.
     """
-    gain, gradient = Hinge()(task, response, leaf)
-    highest, minus_lowest = (F.max_pool2d(side, 3, 1, 1) for side in (task.clean, -task.clean))
-    detail = (highest + minus_lowest).amax(1, keepdim=True)
-    return gain, gradient * (detail > per_image(detail.flatten(1).median(1).values))
+
+    rule: Rule = field(default_factory=Hinge)
+    share: float = 0.5
+
+    def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
+        gain, gradient = self.rule(task, response, leaf)
+        highest, minus_lowest = (F.max_pool2d(side, 3, 1, 1) for side in (task.clean, -task.clean))
+        rows, columns = (torch.linspace(-1, 1, n, device=leaf.device) for n in leaf.shape[2:])
+        outwards = TIE_BREAK * (rows[:, None].square() + columns.square())
+        detail = (highest + minus_lowest).amax(1, keepdim=True) - outwards
+        flattest = detail.flatten(1).kthvalue(int(self.share * detail[0].numel()) + 1).values
+        return gain, gradient * (detail > per_image(flattest))
 
 
 def selective(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,7 +35,7 @@ MAX_BATCH = 256
 CPU_BATCH_VALUES, GPU_BATCH_VALUES = 400_000, 10_000_000
 
 # Modes, hooks and the random state belong to the module or the process, not to one wrapper.
-_running = threading.RLock()
+running = threading.RLock()
 
 
 @contextmanager
@@ -302,7 +302,7 @@ class Classifier:
     @contextmanager
     def _borrowed(self) -> Iterator[None]:
         # Flags are set one by one: `train()` would overwrite a mix of modes on the way back.
-        with _running:
+        with running:
             training = [module for module in self.module.modules() if module.training]
             try:
                 for module in training:

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from meetsafe.classifier.core import Classifier, agree
+from meetsafe.classifier.core import Classifier, agree, running
 from meetsafe.classifier.layers import LOGITS
 from meetsafe.ops.layout import channels_last
 
@@ -32,6 +32,12 @@ class Tuned(Classifier):
 
     def quick_logits(self, images: Tensor) -> Tensor:
         return self(images)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        # The copy is always in eval mode.
+        with running:
+            yield
 
 
 class LowPrecision(Tuned):

@@ -54,6 +54,7 @@ class Certifier:
             )
         return cls(guard, sentinel.smoothing, backing.threshold - ROUNDING, samples, allowed)
 
+    @torch.no_grad()
     def certified(self, images: ImageSet, labels: Tensor, run: Run) -> Tensor:
         """`labels` has an entry for each row of the images' source."""
         classifier = tuned(self.guard.classifier, low_precision=False)

@@ -22,6 +22,7 @@ class Alone(TypedDict):
     evasion: Rate
 
 
+@torch.no_grad()
 def sentinel_alone(
     guard: Guard,
     attack: Attack,

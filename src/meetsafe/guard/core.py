@@ -50,6 +50,10 @@ class Guard:
         """The 95% interval of the true false-alarm rate, given the size of the calibration set."""
         return rate_interval(self.alarm_rate, len(self.calibration.scores))
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Packed weights cannot be copied or pickled, and are soon made again.
+        return vars(self) | {"_fast": None}
+
     def __repr__(self) -> str:
         return f"<Guard {self.name!r} at a {self.alarm_rate * 100:g}% alarm rate>"
 
@@ -76,7 +80,6 @@ class Guard:
             "the guard as far as its sentinel is robust; `meetsafe audit` measures how far."
         )
 
-    @plain_mode()
     def __call__(self, images: Any) -> Verdict:
         """Judge images. One that cannot be checked raises ValueError; `scan` goes on instead."""
         parts = [self.verdict(each) for each in self._image_sets(images) if len(each)]
@@ -148,14 +151,15 @@ class Guard:
         score = self.detector.head(values).amax(1).cpu()
         checked = values.isfinite().all(1).cpu() & score.isfinite()
         p_value = p_values(score, self.calibration.scores).where(checked, torch.nan)
+        flagged = ~(p_value > self.alarm_rate)
         return Verdict(
             label=trace.label.cpu(),
-            flagged=~(p_value > self.alarm_rate),
+            flagged=flagged,
             p_value=p_value,
             score=score.where(checked, torch.nan),
             logits=trace.logits.cpu(),
             signals=self.detector.named(values.cpu()),
-            blame=self.detector.blame(values),
+            blame=self.detector.blame(values) if flagged.any() else flagged.long(),
         )
 
     @property

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from meetsafe.classifier import Classifier
-from meetsafe.classifier.tuned import LowPrecision, tuned
+from meetsafe.classifier.packed import pack_convolutions
+from meetsafe.classifier.tuned import LowPrecision, Tuned, tuned
 from meetsafe.detectors.base import Detector
 from meetsafe.guard.calibration import Calibration
 
@@ -20,7 +21,11 @@ def fast_copy(classifier: Classifier, detector: Detector, *, low_precision: bool
     if classifier.exact or fussy or not detector.tolerates_rounding:
         return classifier
     is_large = sum(weight.numel() for weight in classifier.module.parameters()) >= FEWEST_WEIGHTS
-    return tuned(classifier, detector.layers, low_precision=low_precision and is_large)
+    fast = tuned(classifier, detector.layers, low_precision=low_precision and is_large)
+    for member in fast.members:
+        if isinstance(member, Tuned):
+            pack_convolutions(member)
+    return fast
 
 
 def close_calls(

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 class Verdict:
     """One entry an image. `flagged` is `p_value <= alarm_rate`; a higher score is more suspicious.
 
-    `signals` holds each signal's own values, and `blame` the index among them of the most unusual.
+    `signals` holds each signal's own values, and `blame` the index of the one behind a flag.
     """
 
     label: Tensor

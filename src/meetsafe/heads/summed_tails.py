@@ -1,6 +1,7 @@
 """The largest of several sums of signals."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ class SummedTails(Head):
     """
 
     kind = "summed-tails"
-    settings = ("groups",)
+    settings: ClassVar[tuple[str, ...]] = ("groups",)
     refit_images = TailMaximum.refit_images
 
     def __init__(self, groups: Sequence[Sequence[int]]) -> None:
