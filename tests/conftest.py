@@ -1,14 +1,23 @@
+import os
+
 import pytest
+import torch
+from click.testing import CliRunner
 from helpers import fit
 from hypothesis import settings
 
 from meetsafe import assets
-from meetsafe.detectors.registry import DETECTORS
+from meetsafe.cli import main
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 FITTED = 1500
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +51,16 @@ def model():
 
 @pytest.fixture(scope="session")
 def guards(clean):
-    return {name: fit(assets.model(), clean, detector=name) for name in DETECTORS}
+    class Fitted(dict):
+        def __missing__(self, name):
+            return self.setdefault(name, fit(assets.model(), clean, detector=name))
+
+    return Fitted()
+
+
+@pytest.fixture(scope="session")
+def hardened(clean):
+    return fit(assets.model(), clean, sentinel=assets.SENTINEL)
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +71,14 @@ def guard(guards):
 @pytest.fixture(scope="session")
 def model_name():
     return f"{assets.__file__}:model"
+
+
+@pytest.fixture(scope="session")
+def command():
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def guard_file(guard, tmp_path_factory):
+    guard.save(path := tmp_path_factory.mktemp("guard") / "guard.safetensors")
+    return path

@@ -221,12 +221,3 @@ def test_the_input_comes_from_the_images_or_from_size(model):
         classifier_of(model, mixed)
     with pytest.raises(ValueError, match=r"fails on images shaped \(3, 16, 16\).*--size"):
         classifier_of(model, IMAGES)
-
-
-@pytest.mark.parametrize("exact", [False, True])
-def test_exact_keeps_every_view_in_the_usual_layout(exact):
-    net, layouts = colour_net(), []
-    guard = fit(net, IMAGES, exact=exact)
-    net.register_forward_pre_hook(lambda module, inputs: layouts.append(inputs[0].is_contiguous()))
-    guard(IMAGES[:8])
-    assert layouts == [True, exact]

@@ -134,7 +134,8 @@ def test_help_needs_no_pytorch(words):
 
 def test_the_demo_runs_without_the_extras(tmp_path):
     code = (
-        "import sys; sys.modules.update(timm=None, torchvision=None, transformers=None);"
+        "import sys; sys.modules.update(timm=None, torchvision=None, transformers=None,"
+        "fastapi=None, onnx=None);"
         "from meetsafe.cli import main; main()"
     )
     result = subprocess.run(
@@ -145,6 +146,8 @@ def test_the_demo_runs_without_the_extras(tmp_path):
     assert len(caught) == 3
     assert min(caught) > 70
     assert 3 < float(re.search(r"False alarms: .*?\((.*?)%", result.stdout)[1]) < 7.5
+    alone, hardened = map(int, re.findall(r"wrong and accepted on (\d+) of", result.stdout))
+    assert hardened < 0.7 * alone
     with Image.open(tmp_path / "verdicts.png") as picture:
         assert picture.width > 800
     assert "Against an attacker who knows it" in (tmp_path / "report.html").read_text()

@@ -189,7 +189,7 @@ def test_folders_yield_images_and_count_clutter(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe.png")
     with pytest.warns(MeetSafeWarning, match="skipped 5"):
-        assert find_images(tmp_path) == found
+        assert list(find_images(tmp_path)) == found
 
 
 def test_a_folder_with_no_images_is_an_error(tmp_path):
@@ -209,3 +209,13 @@ def test_a_picture_opened_from_a_damaged_file_is_bad_input(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with Image.open(path) as opened, pytest.raises(ValueError, match="image 0: cannot be read"):
         read([opened])
+
+
+def test_files_decoded_in_threads_keep_their_order_and_errors(tmp_path):
+    images = (torch.rand(21, 3, 64, 64) * 255).round() / 255
+    paths = write_folder(tmp_path, images)
+    paths[9].write_bytes(b"")
+    batches = list(ImageSet.of(FileSource(paths), Geometry(3, 64, 64), 4).batches())
+    images[9] = 0
+    assert torch.equal(torch.cat([batch.pixels for batch in batches]), images)
+    assert [batch.errors for batch in batches] == [{}, {}, {1: "the file is empty"}, {}, {}, {}]

@@ -9,6 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import meetsafe
+from meetsafe.guard.file import VERSION
+from meetsafe.models.names import resolve_model
 from meetsafe.storage import read_file, write_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -25,6 +27,12 @@ def test_files_of_format_1_score_as_they_did(model, fresh, name):
     verdict = meetsafe.load(FIXTURES / f"format-1-{name}.safetensors", model)(fresh[:10])
     expected = json.loads((FIXTURES / "format-1-scores.json").read_text())[name]
     assert verdict.score.tolist() == pytest.approx(expected, abs=1e-3, rel=1e-3)
+
+
+def test_a_checkpoint_of_format_1_answers_as_it_did(fresh):
+    network = resolve_model(FIXTURES / "format-1-checkpoint.safetensors", device="cpu").module
+    expected = json.loads((FIXTURES / "format-1-scores.json").read_text())["checkpoint"]
+    assert network(fresh[:1])[0].tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_newer_format_is_refused(saved, model):
@@ -72,9 +80,9 @@ def test_another_model_is_refused(saved, model):
 
 def test_a_guard_file_cannot_make_us_run_code(saved, tmp_path):
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    header, tensors = read_file(saved, "guard", 1)
+    header, tensors = read_file(saved, "guard", VERSION)
     header["model"]["name"] = f"{tmp_path}/code.py:f"
-    write_file(saved, "guard", 1, header, tensors)
+    write_file(saved, "guard", VERSION, header, tensors)
     with pytest.raises(ValueError, match="--model"):
         meetsafe.load(saved)
     assert not (tmp_path / "ran").exists()

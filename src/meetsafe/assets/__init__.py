@@ -1,4 +1,4 @@
-"""A small Fashion-MNIST classifier and 4,000 test images (Zalando SE, MIT licence)."""
+"""A small Fashion-MNIST classifier, its sentinel and 4,000 test images (Zalando SE, MIT licence)."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from meetsafe.models.small import SmallConvNet
 
 ASSETS = Path(__file__).parent
+SENTINEL = ASSETS / "sentinel.safetensors"
 CLASS_NAMES = (
     *("T-shirt", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),

@@ -61,7 +61,11 @@ class Geometry:
         return self.channels, self.height, self.width
 
     def conform(self, pixels: Tensor) -> Tensor:
-        """A (C, H, W) image, uint8 or float, at the model's shape; untouched if it has that."""
+        """A (C, H, W) image at the model's shape. One that has it already is not touched."""
+        return to_float(self.shaped(pixels))
+
+    def shaped(self, pixels: Tensor) -> Tensor:
+        """As `conform`, but bytes stay bytes."""
         if len(pixels) != self.channels and not {len(pixels), self.channels} <= {1, 3}:
             raise ValueError(f"expected an image shaped {self.shape}, got {tuple(pixels.shape)}")
         if len(pixels) > self.channels:

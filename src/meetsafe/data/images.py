@@ -107,7 +107,7 @@ class ImageSet:
         """The image at the model's shape, or what is wrong with it."""
         try:
             raw = self.source.pixels(row)
-            return range_trouble(raw) or self.geometry.conform(raw)
+            return range_trouble(raw) or self.geometry.shaped(raw)
         except ValueError as error:
             return str(error)
 

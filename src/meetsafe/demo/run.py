@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from meetsafe.api import attack, audit, fit
-from meetsafe.assets import CLASS_NAMES, fashion_mnist, model
+from meetsafe.assets import CLASS_NAMES, SENTINEL, fashion_mnist, model
 from meetsafe.demo.picture import save_picture
 from meetsafe.models.model import Model
 
 FITTED, ATTACKED, PICTURED = 3000, 300, 8
+PURSUED, PURSUIT_STEPS, AUDITED = 60, 40, 32
 ALARM_RATE = 0.05
 ATTACKS = {"FGSM": ("fgsm", "16/255"), "PGD": ("pgd", "8/255"), "DDN": ("ddn", None)}
 AUDITED_EPS = "16/255"
@@ -25,7 +26,7 @@ def run(folder: Path) -> Iterator[str]:
     images, labels = fashion_mnist()
     classifier = Model(model(), class_names=CLASS_NAMES)
     yield f"1. Fitting a guard on {FITTED:,} clean Fashion-MNIST images (Zalando SE, MIT licence)."
-    guard = fit(classifier, images[:FITTED], ALARM_RATE, verbose=False)
+    guard = fit(classifier, clean := images[:FITTED], ALARM_RATE, verbose=False)
     yield from (f"   {line}" for line in guard.summary().splitlines()[:2])
 
     images, labels = images[FITTED:], labels[FITTED:]
@@ -47,8 +48,17 @@ def run(folder: Path) -> Iterator[str]:
     rows = {title: row[always_fooled][:PICTURED] for title, row in pictured.items()}
     save_picture(guard, rows, folder / "verdicts.png")
 
-    yield f"4. Auditing the guard at l-infinity {AUDITED_EPS}, with quick effort."
-    report = audit(guard, images, labels, norm="linf", eps=AUDITED_EPS, effort="quick")
+    yield f"4. Attacking {PURSUED} at l-infinity {AUDITED_EPS}, as someone who knows the guard."
+    hardened = fit(classifier, clean, ALARM_RATE, sentinel=SENTINEL, verbose=False)
+    for title, each in {"This guard:": guard, "With a sentinel from `harden`:": hardened}.items():
+        few = (part[:PURSUED] for part in victims)
+        result = attack(
+            each, *few, method="adaptive", eps=AUDITED_EPS, steps=PURSUIT_STEPS, queries=0
+        )
+        yield f"   {title:<31} wrong and accepted on {_share(result.success)}"
+
+    yield "5. Auditing the guard with the sentinel, with quick effort."
+    report = audit(hardened, images, labels, eps=AUDITED_EPS, effort="quick", count=AUDITED)
     report.save(folder / "report.html")
     yield from (f"   {line}" for line in report.to_dict()["verdict"])
     yield f"Open {folder / 'report.html'} and {folder / 'verdicts.png'}"

@@ -11,7 +11,7 @@ from meetsafe.data.geometry import Geometry
 # Larger images are shrunk to this many pixels: robust features are coarse.
 MAX_PIXELS = 64 * 64
 SECONDS = {"s": 1, "m": 60, "h": 3600}
-DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([smh])[a-z]*\s*")
+DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*((?:second|sec|minute|min|hour|hr)s?|[smh])\s*")
 
 
 def parse_duration(duration: float | str) -> float:
@@ -19,7 +19,7 @@ def parse_duration(duration: float | str) -> float:
     if isinstance(duration, str):
         text = duration.strip().lower()
         parts = [] if DURATION.sub("", text) else DURATION.findall(text)
-        seconds = sum(float(number) * SECONDS[unit] for number, unit in parts)
+        seconds = sum(float(number) * SECONDS[unit[0]] for number, unit in parts)
     else:
         seconds = float(duration)
     if not 0 < seconds < math.inf:

@@ -71,7 +71,8 @@ class Intake:
                 raise HTTPException(415, f"send multipart/form-data, with the field {FIELD!r}")
             body = await self._body(request)
             # The parser would drop an unfinished file without a word.
-            if b"--" + options[b"boundary"] + b"--" not in body:
+            closing = b"--" + options[b"boundary"] + b"--"
+            if b"\r\n" + closing not in body and not body.startswith(closing):
                 raise HTTPException(400, "the body is cut off: it has no closing boundary")
             files = await self._parsed(request, body)
         except (MultiPartException, ValueError, LookupError) as error:
