@@ -18,7 +18,7 @@ from meetsafe.data.folders import find_images
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
-from meetsafe.data.sources import single_source
+from meetsafe.data.sources import FileSource, single_source
 
 IMAGES = smooth_images(7, size=(12, 10))
 BYTES = (IMAGES * 255).round().byte()

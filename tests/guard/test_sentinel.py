@@ -81,7 +81,7 @@ def test_it_is_bound_to_the_guard_file(model, sentinel, clean, fresh, tmp_path, 
     assert torch.equal(
         meetsafe.load(path, model, sentinel=sentinel)(fresh).score, guard(fresh).score
     )
-    with pytest.raises(ValueError, match="give its sentinel again .--sentinel"):
+    with pytest.raises(ValueError, match=r"give its sentinel again \(--sentinel"):
         meetsafe.load(path, model)
     with pytest.raises(ValueError, match=r"another sentinel.*fingerprint"):
         meetsafe.load(path, model, sentinel=model)

@@ -1,4 +1,7 @@
-"""A small Fashion-MNIST classifier, its sentinel and 4,000 test images (Zalando SE, MIT licence)."""
+"""A Fashion-MNIST classifier, its sentinel and 4,000 test images (Zalando SE, MIT licence).
+
+The sentinel is from `meetsafe harden` on the training images: --eps 16/255 --epochs 4 --width 0.25.
+"""
 
 from pathlib import Path
 

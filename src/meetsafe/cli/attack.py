@@ -8,6 +8,7 @@ from meetsafe.cli.options import (
     EPS_HELP,
     LOADING,
     MODEL_HELP,
+    exact_option,
     given,
     model_options,
     norm_choice,
@@ -32,9 +33,9 @@ NAMES = "fgsm, pgd, apgd, deepfool, ddn, cw, perc-al, shadow, square or adaptive
 @click.option("--target", help="The class to reach, by index or name.")
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(["png", "jpeg"]), default="png")
-@click.option("--exact", is_flag=True, help="Search on the model itself, not on a faster copy.")
 @click.option("--key-known", is_flag=True, help="Search on the draws that will judge the result.")
 @set_option("attack", "confidence=5")
+@exact_option
 @model_options
 @sentinel_options
 @seed_option
@@ -66,7 +67,7 @@ def attack(
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:
         loading = {name: options.pop(name) for name in LOADING if name != "model"}
-        victim = meetsafe.load(model, guarded, **loading)
+        victim = meetsafe.load(model, guarded, exact=options["exact"], **loading)
     elif options["sentinel"] or options["sentinel_weights"]:
         raise ValueError("--sentinel goes with a guard file as MODEL")
     planned = campaign(victim, images, None, method, **given(options) | settings)

@@ -7,6 +7,7 @@ import meetsafe
 from meetsafe.cli.options import (
     EPS_HELP,
     LOADING,
+    exact_option,
     guard_options,
     norm_choice,
     output_option,
@@ -33,7 +34,7 @@ from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
     callback=writable,
     help="Where finished parts wait for a rerun.  [default: .meetsafe-audit, beside the report]",
 )
-@click.option("--exact", is_flag=True, help="Search on the model itself, not on a faster copy.")
+@exact_option
 @guard_options
 @seed_option
 def audit(
@@ -61,7 +62,7 @@ def audit(
     limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
     if output is not None:
         check_suffix(output)
-    loading = {name: options.pop(name) for name in LOADING}
+    loading = {name: options.pop(name) for name in LOADING} | {"exact": options["exact"]}
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
     report = meetsafe.audit(
         meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options

@@ -6,6 +6,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import (
     MODEL_HELP,
+    exact_option,
     given,
     model_options,
     new_sentinel_options,
@@ -31,6 +32,7 @@ from meetsafe.cli.terminal import Command, printable, say
 @set_option("detector", "components=16")
 @new_sentinel_options
 @click.option("--smoothing", type=float, help="Noise for the sentinel.  [default: as hardened]")
+@exact_option
 @model_options
 @seed_option
 def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **options: Any) -> None:

@@ -134,6 +134,9 @@ guard_options = _together(
     sentinel_options,
 )
 LOADING = ("model", "weights", "device", "batch_size", "sentinel", "sentinel_weights")
+exact_option = click.option(
+    "--exact", is_flag=True, help="Run the model itself, not a faster copy."
+)
 norm_choice = click.Choice(["linf", "l2"], case_sensitive=False)
 EPS_HELP = "The budget in [0, 1] pixel units, such as 8/255 or 0.5."
 seed_option = click.option(

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import meetsafe
-from meetsafe.cli.options import guard_options, output_option
+from meetsafe.cli.options import exact_option, guard_options, output_option
 from meetsafe.cli.terminal import Command, printable, say
 
 
@@ -13,6 +13,7 @@ from meetsafe.cli.terminal import Command, printable, say
 @click.argument("clean", type=click.Path(exists=True, path_type=Path))
 @output_option("The guard file to write; it may be GUARD.", required=True)
 @click.option("--alarm-rate", help="A new rate, such as 5%.  [default: the guard's]")
+@exact_option
 @guard_options
 def recalibrate(
     guard_file: Path, clean: Path, output: Path, alarm_rate: str | None, **options: Any

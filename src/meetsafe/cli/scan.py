@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import meetsafe
-from meetsafe.cli.options import guard_options
+from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.rows import WRITERS, Row
 from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, team
 
@@ -33,6 +33,7 @@ def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
 @click.argument("guard_file", metavar="GUARD", type=Path)
 @click.argument("images", nargs=-1, required=True, type=Path)
 @click.option("--format", "form", type=click.Choice(list(WRITERS)), default="table")
+@exact_option
 @guard_options
 def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) -> None:
     """Classify IMAGES and flag those that look attacked.

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import meetsafe
-from meetsafe.cli.options import guard_options
+from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.terminal import Command, printable
 from meetsafe.feedback import needing_extra
 
@@ -28,6 +28,7 @@ COUNT = click.IntRange(1)
 @click.option("--max-images", default=64, type=COUNT, help="Images in a request.")
 @click.option("--max-pixels", default=52_000_000, type=COUNT, help="Pixels in an image.")
 @click.option("--queue", default=256, type=COUNT, help="Open requests; any more get a 503.")
+@exact_option
 @guard_options
 def serve(
     guard_file: Path,
