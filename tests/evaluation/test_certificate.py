@@ -71,13 +71,13 @@ def test_a_smoothed_guard_repeats_itself_in_any_batch(smoothed):
 def test_the_audit_brackets_evasion(smoothed):
     labels = NET(UNSEEN).argmax(1)
     report = meetsafe.audit(
-        smoothed, UNSEEN, labels, norm="l2", eps=EPS, effort="quick", count=30, certify=True
+        smoothed, UNSEEN, labels, norm="l2", eps=EPS, effort="quick", count=20, certify=True
     )
     summary = report.to_dict()
     assert 0 < report.evasion <= summary["certificate"]["bound"]["value"] < 1
     assert summary["certificate"]["beaten"] == 0
     assert summary["sentinel_alone"]["accuracy"]["value"] > 0.9
-    assert summary["sentinel_alone"]["evasion"]["total"] == 30
+    assert summary["sentinel_alone"]["evasion"]["total"] == 20
     assert "Proven: no attack at l2 0.15" in repr(report)
     assert "Evasion, proven at most" in report.to_html()
 

@@ -9,6 +9,9 @@ from torch import nn
 
 import meetsafe
 from meetsafe import MeetSafeWarning, assets
+from meetsafe.attacks.adaptive import Adaptive
+from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.task import Task
 from meetsafe.models.names import resolve_model
 from meetsafe.ops.margins import margin, supports
 
@@ -35,7 +38,10 @@ def test_the_sentinel_gets_most_of_the_alarm_rate(hardened, fresh, model):
 
 
 def test_it_resists_an_attacker_who_knows_the_guard(guard, hardened, correct):
-    few, search = (correct[0][:30], correct[1][:30]), {"eps": "16/255", "steps": 30, "queries": 50}
+    few, search = (
+        (correct[0][:30], correct[1][:30]),
+        {"eps": "16/255", "steps": 20, "queries": 20, "targets": 3},
+    )
     before, after = (meetsafe.attack(g, *few, "adaptive", **search) for g in (guard, hardened))
     assert 0 < after.success.sum() < 0.7 * before.success.sum()
     verdict = hardened(after.images[after.success])
@@ -46,15 +52,19 @@ def test_it_resists_an_attacker_who_knows_the_guard(guard, hardened, correct):
 def test_the_joint_attack_finds_what_a_linear_sentinel_allows():
     """With two classes, support is 0.85 of the margin, and that is linear in the image."""
     net, images = linear_net((3, 16, 16), 2), smooth_images(460) * 0.6 + 0.2
-    guard, images, eps = fit(net, images[:400], sentinel=net), images[400:], 0.5
+    guard, images, eps = fit(net, images[:400], sentinel=net), images[400:], 0.15
     labels = net(images).argmax(1)
     reach = eps * (net[1].weight[0] - net[1].weight[1]).norm()
     room = 0.85 * (margin(net(images), 1 - labels) + reach) - guard.bottleneck.threshold
-    search = {"norm": "l2", "eps": eps, "quantise": False, "queries": 0}
-    found = meetsafe.attack(guard, images, labels, "adaptive", **search).success
+    budget = Budget("l2", eps, quantised=False)
+    alone, both = (
+        Adaptive(30, 0).attempt(Task(each, images, labels, None, budget, torch.Generator())).success
+        for each in (guard.bottleneck, guard)
+    )
     assert 5 < (room > 0).sum() < 55
-    assert not found[room < 0].any()
-    assert found[room > 0.3 * reach].all()
+    assert torch.equal(alone, room > 0)
+    assert both.any()
+    assert not both[room < 0].any()
 
 
 def test_a_target_is_honoured(hardened, correct):
@@ -68,9 +78,10 @@ def test_a_target_is_honoured(hardened, correct):
 
 @pytest.mark.parametrize("detector", ["meetsafe", "lid", "bayes"])
 def test_any_detector_takes_one(model, clean, fresh, tmp_path, detector):
-    guard = fit(model, clean[:300], detector=detector, sentinel=assets.SENTINEL)
+    guard = fit(model, clean[:600], detector=detector, sentinel=assets.SENTINEL)
     guard.save(tmp_path / "guard")
-    assert "sentinel" in guard(fresh[:100]).fired
+    verdict = guard(fresh[:400])
+    assert verdict.fired.count("sentinel") > 0.4 * verdict.flagged.sum()
     loaded = meetsafe.load(tmp_path / "guard", model)
     assert torch.allclose(loaded(fresh[:9]).score, guard(fresh[:9]).score)
 

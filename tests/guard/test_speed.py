@@ -47,10 +47,14 @@ def test_in_bfloat16_labels_and_flags_are_the_exact_ones(bfloat16, guard, model,
     guard.save(tmp_path / "guard")
     coarse = meetsafe.load(tmp_path / "guard", model)
     exact = meetsafe.load(tmp_path / "guard", model, exact=True)
-    few = correct[0][:30], correct[1][:30]
-    on_the_boundary = meetsafe.attack(model, *few, "deepfool", quantise=False, overshoot=0.0).images
-    at_the_threshold = meetsafe.attack(exact, *few, "adaptive", eps=0.2, steps=20, queries=0).images
-    images = torch.cat([correct[0], on_the_boundary, at_the_threshold])
+    few = correct[0][:16], correct[1][:16]
+    on_the_boundary = meetsafe.attack(
+        model, *few, "deepfool", quantise=False, overshoot=0.0, exact=True
+    ).images
+    at_the_threshold = meetsafe.attack(
+        exact, *few, "adaptive", eps=0.2, exact=True, steps=20, queries=0, targets=1
+    ).images
+    images = torch.cat([correct[0][:100], on_the_boundary, at_the_threshold])
     found, expected = coarse(images), exact(images)
     assert 1e-3 < (found.logits - expected.logits).abs().max() < 0.5
     assert torch.equal(found.label, expected.label)

@@ -17,6 +17,8 @@ WINDOWS = tuple(2**power for power in range(3, 17))
 LOOKS_A_WINDOW = 4
 # Fewer flags than this many times the promise are not "far more", however significant.
 FAR = 2
+# A notice stands until this many images have passed with no window over its limit.
+CALM = 256
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Drift:
         # The flags among the first n images are at n, wrapping around.
         self._totals = [0] * (max(WINDOWS) + 1)
         self._drifted: set[int] = set()
-        self._seen = 0
+        self._seen = self._calm = 0
         self.notice: Notice | None = None
 
     def see(self, fired: str | None) -> Notice | None:
@@ -75,9 +77,10 @@ class Drift:
             if self._seen < window or self._seen % (window // LOOKS_A_WINDOW):
                 break
             (self._drifted.add if self._is_far(window) else self._drifted.discard)(window)
-        if not self._drifted:
+        self._calm = 0 if self._drifted else self._calm + 1
+        if self._calm > CALM:
             self.notice = None
-        elif self.notice is None:
+        elif self._drifted and self.notice is None:
             window = min(self._drifted)
             blamed = Counter(filter(None, islice(reversed(self._signals), window)))
             self.notice = Notice(blamed.total(), window, self._rate, blamed.most_common(1)[0][0])

@@ -1,16 +1,18 @@
 """Dividing the alarm rate between a sentinel and another detector."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meetsafe.heads.base import Head
+from meetsafe.heads.base import Head, StandardisingHead
 
 SENTINEL_SHARE = 0.83
 # A column's unit is the distance to where this many times as many clean images would exceed it.
 WIDER = 5
+FEWEST_ROWS = 1.5
 
 
 class SharedAlarms(Head):
@@ -40,7 +42,11 @@ class SharedAlarms(Head):
         self.rate = rate
 
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
-        self.head.fit(values[:, :-1], attacked[:, :-1], seed)
+        for_inner = values
+        if isinstance(self.head, StandardisingHead):
+            # A learned head flatters its own images, and would take the sentinel's share.
+            for_inner, values = values[::2], values[1::2]
+        self.head.fit(for_inner[:, :-1], attacked[:, :-1], seed)
         columns = self._columns(values)
         own = _scale(columns[:, -1], SENTINEL_SHARE * self.rate)
         passed = columns[columns[:, -1] <= own[0], :-1].unbind(1)
@@ -67,8 +73,11 @@ class SharedAlarms(Head):
 
 def _scale(column: Tensor, share: float) -> Tensor:
     """The value that this share of the column exceeds, and its unit."""
+    seen = max(share, FEWEST_ROWS / len(column))
     # The unit must span a few rows, however small the share.
-    wider = min(0.9, max(WIDER * share, share + WIDER / len(column)))
-    zero, lower = column.quantile(column.new_tensor([1 - share, 1 - wider]))
-    # Where many rows tie, none of them may be near an alarm.
-    return torch.stack([zero + (zero <= lower), torch.where(zero > lower, zero - lower, 1.0)])
+    wider = min(0.9, max(WIDER * seen, seen + WIDER / len(column)))
+    zero, lower = column.quantile(column.new_tensor([1 - seen, 1 - wider]))
+    if zero <= lower:  # Many rows tie, and none of them may be near an alarm.
+        return torch.stack([zero + 1, torch.ones_like(zero)])
+    # Beyond what so few rows can show, the tail is taken as exponential.
+    return torch.stack([zero + (zero - lower) * math.log(seen / share, WIDER), zero - lower])
