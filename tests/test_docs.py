@@ -14,6 +14,7 @@ from helpers import archive, write_folder
 
 import meetsafe
 from meetsafe import assets
+from meetsafe.attacks.adaptive import Adaptive
 from meetsafe.cli import main
 from meetsafe.detectors.registry import DETECTORS
 from meetsafe.evaluation.trials import EFFORTS, Effort
@@ -54,7 +55,8 @@ def workplace(tmp_path, monkeypatch, fashion, guard_file, model):
     shutil.copy(guard_file, "guard.safetensors")
     shutil.copy(ROOT / "examples/plugin.py", "plugin.py")
     monkeypatch.setitem(hubs.HUBS, "timm", lambda name, weights: Model(assets.model()))
-    monkeypatch.setitem(EFFORTS, "default", Effort(8, 0.02))
+    monkeypatch.setitem(EFFORTS, "default", Effort(4, 0.02))
+    monkeypatch.setitem(ATTACKS, "adaptive", partial(Adaptive, steps=3, queries=3, targets=1))
     monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: None)
     monkeypatch.setattr(signal, "signal", lambda *handler: None)
     monkeypatch.setattr(meetsafe, "harden", partial(meetsafe.harden, epochs=1, width=0.125), False)

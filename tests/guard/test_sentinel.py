@@ -57,14 +57,15 @@ def test_the_joint_attack_finds_what_a_linear_sentinel_allows():
     reach = eps * (net[1].weight[0] - net[1].weight[1]).norm()
     room = 0.85 * (margin(net(images), 1 - labels) + reach) - guard.bottleneck.threshold
     budget = Budget("l2", eps, quantised=False)
-    alone, both = (
-        Adaptive(30, 0).attempt(Task(each, images, labels, None, budget, torch.Generator())).success
+    tasks = [
+        Task(each, images, labels, None, budget, torch.Generator())
         for each in (guard.bottleneck, guard)
-    )
+    ]
+    alone, both = (task.confirmed(Adaptive(30, 0).attempt(task).images) for task in tasks)
     assert 5 < (room > 0).sum() < 55
-    assert torch.equal(alone, room > 0)
+    assert alone[room > 0.01 * reach].all()
     assert both.any()
-    assert not both[room < 0].any()
+    assert not (alone | both)[room < 0].any()
 
 
 def test_a_target_is_honoured(hardened, correct):

@@ -101,9 +101,9 @@ def test_large_images_are_shrunk_and_smoothing_is_remembered(tmp_path):
         colour_net(), images[:100], tmp_path / "s", smoothing=0.5, width=0.06, **job
     )
     assert resolve_model(hardened).geometry.shape == (3, 57, 72)
-    for size in (None, 40):
+    for options in ({"smoothing": 0}, {"size": 40}):
         with pytest.warns(MeetSafeWarning, match="80 images that the sentinel trained on"):
-            guard = fit(colour_net(), images, sentinel=hardened, size=size)
+            guard = fit(colour_net(), images, sentinel=hardened, **options)
     assert guard.detector.sentinel.smoothing == 0.5
 
 
