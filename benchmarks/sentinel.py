@@ -22,6 +22,7 @@ if __name__ == "__main__":
     command.add_argument("--count", type=int, default=200)
     command.add_argument("--queries", type=int, default=1000, help="for Square")
     command.add_argument("--longer", action="store_true", help="also try ten times the steps")
+    command.add_argument("--alone", action="store_true", help="also attack the sentinel alone")
     command.add_argument("--certify", action="store_true")
     arguments = command.parse_args()
     chosen, began = setting(arguments), time.perf_counter()
@@ -53,7 +54,7 @@ if __name__ == "__main__":
         report("With ten times the steps too", found := evaded(~found, steps=1000, queries=0))
     if arguments.certify:
         report("Certified, and yet evaded", certified & found)
-    else:
+    elif arguments.alone:
         search = Adaptive(queries=0)
         alone = sentinel_alone(guard, search, budget, attacked, every[len(images) :], truth, run)
         print_row("The sentinel alone: accuracy", describe(alone["accuracy"]))

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from meetsafe.heads.summed_tails import SummedTails
 
-FORGIVEN = 0.95
+# A column counts up to this level, and again beyond what this share of noisy images reach.
+COUNTED, FORGIVEN = 0.2, 0.95
 
 
 class TolerantTails(SummedTails):
-    """Each `forgiving` column stays at 0 from its clean 80th percentile up to what noise gives it.
+    """Each `forgiving` column is flat from a little way into its clean tail up to noise's level.
 
     So a quiet image still counts as less suspicious, but faint noise alone raises no alarm.
     """
@@ -34,7 +35,7 @@ class TolerantTails(SummedTails):
     def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
         self.columns.fit(values, attacked, seed)
         self.slack = torch.zeros_like(self.columns.zero)
-        reached = self.columns.forward(attacked).quantile(FORGIVEN, dim=0).relu()
+        reached = (self.columns.forward(attacked).quantile(FORGIVEN, dim=0) - COUNTED).relu()
         self.slack[self.forgiving] = reached[self.forgiving]
         self.sums.fit(self._summed(values), attacked, seed)
         # A lone column has its scale, and a second one would undo the slack.
@@ -43,4 +44,4 @@ class TolerantTails(SummedTails):
 
     def scaled(self, values: Tensor) -> Tensor:
         columns = self.columns.forward(values)
-        return columns - columns.relu().minimum(self.slack)
+        return columns - (columns - COUNTED).relu().minimum(self.slack)
