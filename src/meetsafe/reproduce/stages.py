@@ -1,4 +1,4 @@
-"""Sharing out one stage of a reproduction."""
+"""What the reproductions share: their alarm rate, and how a stage's work is divided."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,6 +8,8 @@ from meetsafe.team import Team
 
 Unit = TypeVar("Unit")
 Done = TypeVar("Done")
+
+ALARM_RATE = 0.1
 
 
 def stage(

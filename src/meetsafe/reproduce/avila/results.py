@@ -13,8 +13,8 @@ from meetsafe.evaluation.runs import Cell
 from meetsafe.heads.tail_maximum import TailMaximum
 from meetsafe.ops.conformal import p_values
 from meetsafe.reproduce.avila.cells import CLEAN, DISTANCES, FEATURES, HELD_OUT, MARGIN
+from meetsafe.reproduce.stages import ALARM_RATE
 
-ALARM_RATE = 0.1
 COLUMNS = [f"{features} {letter}" for features in FEATURES for letter in DISTANCES]
 # Each distance alone, and what the `bayes` detector is made of.
 GUARD = "bayes"

@@ -24,13 +24,13 @@ from meetsafe.guard.fitting import fit_guard
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.ops.margins import margin
 from meetsafe.ops.utility import unit_utility
+from meetsafe.reproduce.stages import ALARM_RATE
 from meetsafe.reproduce.stenhuis.entrants import Entrant, grey_box, source_digest
 from meetsafe.reproduce.stenhuis.scales import Scale
 from meetsafe.reproduce.stenhuis.subjects import Subject
 from meetsafe.signals.base import Lesson
 from meetsafe.signals.hidden_units import layer_utilities
 
-ALARM_RATE = 0.1
 CLEAN = "clean"
 PROFILED_IMAGES, PROFILED_UNITS, TIMED_IMAGES, TIMED_ROUNDS = 256, 500, 128, 3
 

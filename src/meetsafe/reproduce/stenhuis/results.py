@@ -8,7 +8,8 @@ import torch
 
 from meetsafe.evaluation.metrics import Rate, auroc, rate, roc
 from meetsafe.evaluation.runs import Cell
-from meetsafe.reproduce.stenhuis.cells import ALARM_RATE, CLEAN
+from meetsafe.reproduce.stages import ALARM_RATE
+from meetsafe.reproduce.stenhuis.cells import CLEAN
 from meetsafe.reproduce.stenhuis.scales import Setup
 
 WHITE_BOX = ("cw-white", "adaptive")
