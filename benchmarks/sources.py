@@ -12,7 +12,9 @@ from torch import Tensor
 
 import meetsafe
 from meetsafe.data.geometry import to_picture, to_pixels
+from meetsafe.data.hashes import image_hashes
 from meetsafe.data.sources import single_source
+from meetsafe.ops.conformal import p_values
 
 RATE = 0.05
 
@@ -25,8 +27,20 @@ def compressed(images: Tensor, quality: int) -> Tensor:
     return torch.stack(changed)
 
 
+def mean_over_splits(before: Tensor, after: Tensor, held_out: int) -> float:
+    """The rate without recalibration, averaged over which of the images are held out."""
+    generator, rates = torch.Generator().manual_seed(0), []
+    for _ in range(1000):
+        order = torch.randperm(len(before), generator=generator)
+        calibration = before[order[:held_out]].sort().values
+        rates.append((p_values(after[order[held_out:]], calibration) <= RATE).double().mean())
+    return float(torch.stack(rates).mean())
+
+
 if __name__ == "__main__":
-    arguments = parser(__doc__).parse_args()
+    command = parser(__doc__)
+    command.add_argument("--only", default="", help="the changes whose names hold this")
+    arguments = command.parse_args()
     chosen = setting(arguments)
     guard = meetsafe.fit(chosen.classifier.model, chosen.fitting, RATE, verbose=False)
     # At the model's input, where no resizing softens them.
@@ -43,10 +57,15 @@ if __name__ == "__main__":
         for resample in (Image.Resampling.BILINEAR, Image.Resampling.NEAREST):
             resized = replace(files, geometry=replace(files.geometry, resample=resample.value))
             sources[f"{resample.name.capitalize()} resizing"] = torch.cat(list(resized))
-    print_header("Change", "As fitted (and sampling error)", "Recalibrated")
+    print_header("Change", "As fitted (and sampling error)", "Recalibrated", "Mean over splits")
+    unlearned = ~torch.isin(image_hashes(clean), guard.calibration.learned)
+    before = guard(clean[unlearned]).score
     for title, images in sources.items():
-        guards = [guard]
-        if images is not clean:
-            guards.append(copy.deepcopy(guard).recalibrate(images[: arguments.fit]))
-        p_values = [(each(images[arguments.fit :]).p_value, each.calibration) for each in guards]
-        print_row(title, *(false_alarms(p, RATE, len(held.scores)) for p, held in p_values))
+        if arguments.only not in title:
+            continue
+        after, moved = guard(images[unlearned]), copy.deepcopy(guard)
+        moved.recalibrate(images[: arguments.fit])
+        found = after.p_value[-len(chosen.images) :], moved(images[arguments.fit :]).p_value
+        held_out = [len(each.calibration.scores) for each in (guard, moved)]
+        rates = (false_alarms(p, RATE, count) for p, count in zip(found, held_out, strict=True))
+        print_row(title, *rates, f"{mean_over_splits(before, after.score, held_out[0]):.1%}")
