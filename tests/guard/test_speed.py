@@ -72,7 +72,7 @@ def test_a_guard_that_has_run_can_be_copied(guard, fresh):
 
 
 def test_a_model_still_works_if_packing_fails(model, clean, fresh, monkeypatch):
-    monkeypatch.setattr(packed.PackedConv, "forward", lambda self, maps: maps.missing)
+    monkeypatch.setattr(packed.PackedConv, "__call__", lambda self, maps: maps.missing)
     assert torch.allclose(fit(model, clean[:100])(fresh[:5]).logits, model(fresh[:5]), atol=1e-4)
 
 

@@ -1,33 +1,37 @@
-"""Convolutions whose weights already lie as oneDNN wants them.
+"""Convolutions that keep their weights as oneDNN wants them for a few images.
 
 PyTorch otherwise rearranges them on every call, which is much of the time for a single image.
 These are the operators that its own compiler uses. They give no gradients.
 """
 
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from meetsafe.classifier.core import Classifier, agree
-from meetsafe.classifier.layers import watching
 
+# The best arrangement depends on the input's shape, and a wrong one is far slower than none.
+MOST_IMAGES, SHAPES_KEPT = 3, 2
 # Wide enough for bfloat16, which rounds differently in another order.
 TOLERANCE = 0.03
 
 
-class PackedConv(nn.Module):
-    def __init__(self, conv: nn.Conv2d, input_shape: list[int]) -> None:
-        super().__init__()
-        # Some models read these from their layers.
-        self.weight, self.bias = conv.weight, conv.bias
+class PackedConv:
+    """Stands in for a convolution's `forward`."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        self._plain, self._bias, self._type = conv.forward, conv.bias, conv.weight.dtype
         self._settings = conv.padding, conv.stride, conv.dilation, conv.groups
         pack = torch.ops.mkldnn._reorder_convolution_weight
-        self._packed = pack(conv.weight.detach(), *self._settings, input_shape)
+        self._packed = lru_cache(SHAPES_KEPT)(partial(pack, conv.weight.detach(), *self._settings))
 
-    def forward(self, maps: Tensor) -> Tensor:
-        convolve, maps = torch.ops.mkldnn._convolution_pointwise, maps.to(self.weight.dtype)
-        output: Tensor = convolve(maps, self._packed, self.bias, *self._settings, "none", [], "")
+    def __call__(self, maps: Tensor) -> Tensor:
+        if len(maps) > MOST_IMAGES or maps.ndim != 4:
+            return self._plain(maps)
+        given = maps.to(self._type), self._packed(maps.shape), self._bias, *self._settings
+        output: Tensor = torch.ops.mkldnn._convolution_pointwise(*given, "none", [], "")
         return output
 
 
@@ -35,27 +39,21 @@ def pack_convolutions(copy: Classifier) -> None:
     """Pack a tuned copy in place, or leave it as it is if its answers would change."""
     if copy.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return
-    module, shapes = copy.module, dict[str, list[int]]()
-
-    def seen(path: str, call: int, inputs: Any, output: Tensor) -> None:
-        shapes[path] = list(inputs[0].shape)
-
-    plain = {
-        name: layer
-        for name, layer in module.named_modules()
+    convolutions = [
+        layer
+        for layer in copy.module.modules()
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros"
-        if name and not (layer._forward_hooks or layer._forward_pre_hooks)
-        if not isinstance(layer.padding, str)
-    }
-    probe = copy.probe()
-    try:
-        with watching(module, plain, seen):
-            before = copy(probe)
-        for name, shape in shapes.items():
-            module.set_submodule(name, PackedConv(plain[name], shape))
-        if agree(before, copy(probe), TOLERANCE) and copy(probe[:1]).isfinite().all():
+        # A hook may set the weights anew on each call.
+        if not (
+            isinstance(layer.padding, str) or layer._forward_pre_hooks or "forward" in vars(layer)
+        )
+    ]
+    probe = copy.probe()[:1]
+    before = copy(probe)
+    with suppress(Exception):  # Another release, processor or model may not take them.
+        for layer in convolutions:
+            vars(layer)["forward"] = PackedConv(layer)
+        if agree(before, copy(probe), TOLERANCE):
             return
-    except Exception:  # Another release, processor or model may not take them.
-        pass
-    for name, layer in plain.items():
-        module.set_submodule(name, layer)
+    for layer in convolutions:
+        vars(layer).pop("forward", None)
