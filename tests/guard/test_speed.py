@@ -89,3 +89,11 @@ def test_large_images_get_a_smaller_view_if_the_model_takes_one(any_size):
     guard = fit(net, smooth_images(40, size=(160, 160)))
     view = guard.detector.describe()["signals"][2]["view"]
     assert view == ("mirror-shrink" if any_size else "mirror-shift")
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_verdicts_are_ordinary_tensors(guard, fresh, count):
+    verdict = guard(fresh[:count])
+    assert not any(
+        t.is_inference() for t in (verdict.score, verdict.label, *verdict.signals.values())
+    )

@@ -8,8 +8,10 @@ from sklearn.svm import SVC, LinearSVC
 from meetsafe.heads.kernel_svm import KernelSvm
 from meetsafe.heads.linear import LinearSvm, Logistic
 from meetsafe.heads.mixture import Mixture
+from meetsafe.heads.shared_alarms import SharedAlarms
 from meetsafe.heads.summed_tails import SummedTails
 from meetsafe.heads.tail_maximum import TailMaximum
+from meetsafe.heads.tolerant_tails import TolerantTails
 
 VALUES = torch.from_numpy(np.random.default_rng(0).gamma(2, size=(600, 3)) * [1e-9, 1, 1e9])
 
@@ -70,3 +72,11 @@ def test_supervised_heads_match_scikit_learn(kind, oracle):
     points = ((torch.cat([clean, attacked]) - clean.mean(0)) / clean.std(0)).numpy()
     expected = oracle.fit(points, [0] * 300 + [1] * 300).decision_function(points)
     assert np.allclose(head(torch.cat([clean, attacked]))[:, 0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_column_that_is_flat_in_its_tail_does_not_magnify_rounding(seed):
+    values = torch.randn(1000, 2, generator=torch.Generator().manual_seed(seed)).double()
+    (head := SharedAlarms(TolerantTails([[0]], [0]), 0.1)).fit(values, values + 9, 0)
+    assert torch.allclose(head(values), head(values + 1e-7), atol=1e-5)
+    assert head(values)[:, 0].max() <= -1 + 1e-9

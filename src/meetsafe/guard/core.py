@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from meetsafe.feedback import progress, warn
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.drift import Drift
 from meetsafe.guard.file import Contents, write_guard
-from meetsafe.guard.speed import close_calls, fast_copy
+from meetsafe.guard.speed import close_calls, fast_copy, is_private
 from meetsafe.guard.split import Distinct, parse_rate
 from meetsafe.guard.verdict import Row, Verdict
 from meetsafe.heads.shared_alarms import SharedAlarms
@@ -130,12 +131,14 @@ class Guard:
         """One batch at the model's shape. An image with no finite score is flagged, with NaN."""
         self._follow_model()
         fast = self._fast_copy()
-        verdict = self.judge_on(pixels, fast)
         if fast is self.classifier:
-            return verdict
+            return self.judge_on(pixels, fast)
+        # It saves a tenth on one image, but must leave no trace in the user's own modules.
+        with torch.inference_mode() if is_private(fast) else nullcontext():
+            verdict = self.judge_on(pixels, fast)
         close = close_calls(fast, verdict.logits, verdict.score, self.calibration)
         if not close.any():
-            return verdict
+            return verdict.cloned()
         return verdict.overruled(close, self.judge_on(pixels[close], self.classifier))
 
     def _fast_copy(self) -> Classifier:

@@ -28,6 +28,10 @@ def fast_copy(classifier: Classifier, detector: Detector, *, low_precision: bool
     return fast
 
 
+def is_private(fast: Classifier) -> bool:
+    return all(isinstance(member, Tuned) for member in fast.members)
+
+
 def close_calls(
     fast: Classifier, logits: Tensor, score: Tensor, calibration: Calibration
 ) -> Tensor:

@@ -48,6 +48,9 @@ class Verdict:
             row["signal"] = signal
             yield row | {"class_name": classes.name(row["label"])} if classes.names else row
 
+    def cloned(self) -> "Verdict":
+        return _merged([self], lambda tensors: tensors[0].clone())
+
     def overruled(self, rows: Tensor, other: "Verdict") -> "Verdict":
         """With the other's entries at these rows."""
         return _merged([self, other], lambda pair: pair[0].index_put((rows,), pair[1]))

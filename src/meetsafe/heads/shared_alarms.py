@@ -12,7 +12,7 @@ from meetsafe.heads.base import Head, StandardisingHead
 SENTINEL_SHARE = 0.83
 # A column's unit is the distance to where this many times as many clean images would exceed it.
 WIDER = 5
-FEWEST_ROWS = 1.5
+FEWEST_ROWS, TIE = 1.5, 1e-9
 
 
 class SharedAlarms(Head):
@@ -77,7 +77,7 @@ def _scale(column: Tensor, share: float) -> Tensor:
     # The unit must span a few rows, however small the share.
     wider = min(0.9, max(WIDER * seen, seen + WIDER / len(column)))
     zero, lower = column.quantile(column.new_tensor([1 - seen, 1 - wider]))
-    if zero <= lower:  # Many rows tie, and none of them may be near an alarm.
+    if zero - lower <= TIE * zero.abs():  # Many rows tie, and none of them may be near an alarm.
         return torch.stack([zero + 1, torch.ones_like(zero)])
     # Beyond what so few rows can show, the tail is taken as exponential.
     return torch.stack([zero + (zero - lower) * math.log(seen / share, WIDER), zero - lower])

@@ -44,4 +44,5 @@ class TolerantTails(SummedTails):
 
     def scaled(self, values: Tensor) -> Tensor:
         columns = self.columns.forward(values)
-        return columns - (columns - COUNTED).relu().minimum(self.slack)
+        # Written so that the flat part is flat to the last bit.
+        return columns.clamp(max=COUNTED) + (columns - COUNTED - self.slack).relu()
