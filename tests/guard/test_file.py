@@ -29,6 +29,13 @@ def test_files_of_format_1_score_as_they_did(model, fresh, name):
     assert verdict.score.tolist() == pytest.approx(expected, abs=1e-3, rel=1e-3)
 
 
+def test_a_file_of_format_2_scores_as_it_did(model, fresh):
+    path, expected = FIXTURES / "format-2-sentinel.safetensors", FIXTURES / "format-2-scores.json"
+    sentinel = FIXTURES / "format-1-checkpoint.safetensors"
+    scores = meetsafe.load(path, model, sentinel=sentinel)(fresh[:10]).score.tolist()
+    assert scores == pytest.approx(json.loads(expected.read_text()), abs=1e-3, rel=1e-3)
+
+
 def test_a_checkpoint_of_format_1_answers_as_it_did(fresh):
     network = resolve_model(FIXTURES / "format-1-checkpoint.safetensors", device="cpu").module
     expected = json.loads((FIXTURES / "format-1-scores.json").read_text())["checkpoint"]
