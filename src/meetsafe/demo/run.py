@@ -50,10 +50,10 @@ def run(folder: Path) -> Iterator[str]:
 
     yield f"4. Attacking {PURSUED} at l-infinity {AUDITED_EPS}, as someone who knows the guard."
     hardened = fit(classifier, clean, ALARM_RATE, sentinel=SENTINEL, verbose=False)
+    few, few_labels = (part[:PURSUED] for part in victims)
     for title, each in {"This guard:": guard, "With a sentinel from `harden`:": hardened}.items():
-        few = (part[:PURSUED] for part in victims)
         result = attack(
-            each, *few, method="adaptive", eps=AUDITED_EPS, steps=PURSUIT_STEPS, queries=0
+            each, few, few_labels, "adaptive", eps=AUDITED_EPS, steps=PURSUIT_STEPS, queries=0
         )
         yield f"   {title:<31} wrong and accepted on {_share(result.success)}"
 
