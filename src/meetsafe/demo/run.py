@@ -11,8 +11,8 @@ from meetsafe.assets import CLASS_NAMES, SENTINEL, fashion_mnist, model
 from meetsafe.demo.picture import save_picture
 from meetsafe.models.model import Model
 
-FITTED, ATTACKED, PICTURED = 3000, 300, 8
-PURSUED, PURSUIT_STEPS, AUDITED = 60, 40, 32
+FITTED, ATTACKED, PICTURED = 3000, 120, 8
+PURSUED, PURSUIT_STEPS, AUDITED = 40, 40, 20
 ALARM_RATE = 0.05
 ATTACKS = {"FGSM": ("fgsm", "16/255"), "PGD": ("pgd", "8/255"), "DDN": ("ddn", None)}
 AUDITED_EPS = "16/255"
