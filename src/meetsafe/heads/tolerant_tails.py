@@ -44,5 +44,6 @@ class TolerantTails(SummedTails):
 
     def scaled(self, values: Tensor) -> Tensor:
         columns = self.columns.forward(values)
-        # Written so that the flat part is flat to the last bit.
-        return columns.clamp(max=COUNTED) + (columns - COUNTED - self.slack).relu()
+        # The flat part must tie to the last bit, in ONNX too, which rounds plain numbers.
+        counted = columns.new_tensor([COUNTED])
+        return columns.minimum(counted) + (columns - counted - self.slack).relu()
