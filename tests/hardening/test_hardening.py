@@ -123,6 +123,13 @@ def test_catastrophic_overfitting_is_noticed():
     assert not Adversary(Budget("l2", 0.1)).is_outwitted(net, images, net(images).argmax(1))
 
 
+@pytest.mark.parametrize(("seconds", "width"), [(1e-3, 0.25), (1e9, 1.5)])
+def test_the_time_decides_the_width(tmp_path, seconds, width):
+    images = smooth_images(60, size=(8, 8))
+    meetsafe.harden(colour_net(), images, tmp_path / "s", eps="8/255", time=seconds, epochs=1)
+    assert Checkpoint.load(tmp_path / "s").blueprint.width == width
+
+
 def test_then_the_attack_takes_more_steps(model, fresh, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "STEPS_BETWEEN_CHECKS", 1)
     monkeypatch.setattr(Adversary, "is_outwitted", lambda self, *batch: self.steps < 3)
@@ -147,7 +154,7 @@ def test_two_processes_harden_through_the_command(command, model_name, fashion, 
         images,
         "--eps=8/255",
         "--epochs=5",
-        "--time=10s",
+        "--width=0.25",
         "-o",
         sentinel,
     ]
