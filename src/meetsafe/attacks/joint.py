@@ -42,15 +42,9 @@ def likeliest_targets(task: Task, sentinel: Backing, count: int) -> list[Tensor]
     """The task's own targets, or the wrong classes that the sentinel ranks highest, in order."""
     if task.targets is not None:
         return [task.targets]
-    ranked: list[Tensor] = []
-
-    def note(supports: Tensor) -> Tensor:
-        wrong = supports.scatter(1, task.labels[:, None], -torch.inf)
-        ranked.extend(wrong.topk(min(count, wrong.shape[1] - 1)).indices.unbind(1))
-        return task.labels
-
-    sentinel.respond(task.clean, note, sentinel.classifier)
-    return ranked
+    supports = sentinel.supports(task.clean, sentinel.classifier)
+    wrong = supports.scatter(1, task.labels[:, None], -torch.inf)
+    return list(wrong.topk(min(count, wrong.shape[1] - 1)).indices.unbind(1))
 
 
 @dataclass(frozen=True)
@@ -110,8 +104,8 @@ class Joint:
             return
         targets = moved.task.exact().respond(moved.best.images).logits.argmax(1)
         aimed = Tally(replace(both.task, targets=targets), rows)
-        aimed.run(lambda task, start: start, moved.best.images)
+        aimed.offer(moved.best.images)
         starts = {"moved": moved.best.images, "clean": both.task.clean, "nearest": None}
         for rule, stepper, start in JOINT_SEARCHES if self.gradients else ():
             aimed.run(self._pursuit(rule, stepper), starts[start])
-        both.run(lambda task, start: start, aimed.best.images, rows)
+        both.offer(aimed.best.images, rows)

@@ -19,7 +19,11 @@ class Tally:
         self.task, self.best = task, Best(task.clean)
         self.won = torch.zeros_like(task.labels) > 0
         self.hopeful = ~self.won if hopeful is None else hopeful
-        self.run(lambda task, start: start, task.clean)
+        self.offer(task.clean)
+
+    def offer(self, images: Tensor, among: Tensor | bool = True) -> None:
+        """Judge these candidates as they are."""
+        self.run(lambda task, start: start, images, among)
 
     def run(self, search: Search, start: Tensor | None = None, among: Tensor | bool = True) -> None:
         """Search on the open images among these, from `start` or from their nearest misses."""

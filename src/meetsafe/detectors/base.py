@@ -80,13 +80,13 @@ class Detector(nn.Module):
         return MIN_IMAGES, MAX_HEAD_IMAGES
 
     @torch.no_grad()
-    def fit_signals(self, classifier: Classifier, images: ImageSet, seed: int) -> ImageSet:
+    def fit_signals(self, classifier: Classifier, images: ImageSet) -> ImageSet:
         """Returns the images that are left for the head."""
         for_signals = for_head = images
         if self._memorises:
             split = round(len(images) * MEMORISED_SHARE)
             for_signals, for_head = images[:split], images[split:]
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(classifier.seed)
         lesson = Lesson(classifier, for_signals, partial(fgsm_copies, classifier), generator)
         for signal in self._signals:
             signal.fit(lesson)

@@ -47,9 +47,13 @@ class Findings:
     def rows(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.trial.role == "row"]
 
+    @property
+    def within_budget(self) -> list[Outcome]:
+        return [o for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
+
     def evasion(self, eps: float) -> dict[str, Rate]:
         """The worst case for each image, over every attack that stayed within `eps`."""
-        tried = [o for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
+        tried = self.within_budget
         unaware = [o for o in tried if not o.trial.aware]
 
         def ever(outcomes: Iterable[Outcome], what: str = "evaded") -> Rate:
@@ -108,12 +112,12 @@ class Findings:
     def _certificate(self) -> dict[str, Any] | None:
         if self.certified is None:
             return None
-        within = [o.evaded for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
+        evaded = torch.stack([outcome.evaded for outcome in self.within_budget]).any(0)
         return {
             "bound": rate(~self.certified),
             "chance": CHANCE,
             "risk": RISK,
-            "beaten": int((self.certified & torch.stack(within).any(0)).sum()),
+            "beaten": int((self.certified & evaded).sum()),
         }
 
     def _about_sentinel(self) -> list[str]:

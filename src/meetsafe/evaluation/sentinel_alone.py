@@ -1,6 +1,6 @@
 """The user's other choice: the sentinel as the classifier, rejecting its own low margins."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TypedDict
 
@@ -48,8 +48,9 @@ def sentinel_alone(
 
     def compute(part: ImageSet, seed: int) -> Cell:
         clean, truth = (each.to(classifier.device) for each in (*part, labels[part.rows]))
-        task = Task(objective, clean, truth, None, budget, torch.Generator().manual_seed(seed))
-        return {"evaded": attack.attempt(replace(task, copies=copies)).success.cpu()}
+        generator = torch.Generator().manual_seed(seed)
+        task = Task(objective, clean, truth, None, budget, generator, copies)
+        return {"evaded": attack.attempt(task).success.cpu()}
 
     settings = {"alone": threshold, "attack": asdict(attack), "budget": asdict(budget)}
     evaded = run.over_batches("Attacking the sentinel alone", attacked, settings, compute)["evaded"]

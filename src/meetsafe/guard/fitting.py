@@ -33,7 +33,7 @@ def fit_guard(
         labels[sample.rows].check_against(classifier.predict(sample), classifier.classes)
     if classifier.sentinel is not None:
         _check_agreement(classifier, classifier.sentinel, learned.images[:AGREEMENT_SAMPLE])
-    for_head = detector.fit_signals(classifier, learned.images, classifier.seed)
+    for_head = detector.fit_signals(classifier, learned.images)
     fast = fast_copy(classifier, detector, low_precision=True)
     detector.fit_head(fast, for_head, rate)
     calibration = Calibration.measure(fast, detector, held_out, learned.hashes, rate)

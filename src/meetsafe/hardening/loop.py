@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -80,7 +79,7 @@ def train_sentinel(
 
     with progress("Hardening, in percent", 100 - int(100 * done)) as advance:
         stream = batches.stream(start.step, team, device)
-        for step, (images, labels) in zip(count(start.step + 1), stream, strict=False):
+        for step, (images, labels) in enumerate(stream, start.step + 1):
             targets = as_targets(labels, batches.examples.classes.count)
             eps = job.budget.eps * min(1.0, done / GROWING) * (done > UNATTACKED)
             grown = replace(adversary, budget=replace(job.budget, eps=eps))

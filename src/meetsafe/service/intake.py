@@ -51,7 +51,6 @@ class Intake:
         self.limits = limits
         # The bytes that each open request has sent.
         self.open: dict[int, int] = {}
-        self._held = 0
 
     @contextmanager
     def admitted(self, request: Request) -> Iterator[None]:
@@ -61,7 +60,7 @@ class Intake:
         try:
             yield
         finally:
-            self._held -= self.open.pop(id(request))
+            del self.open[id(request)]
 
     async def files(self, request: Request) -> list[File]:
         """The images of an admitted request."""
@@ -95,10 +94,9 @@ class Intake:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
                     self.open[id(request)] += len(chunk)
-                    self._held += len(chunk)
                     if self.open[id(request)] > self.limits.body:
                         raise HTTPException(413, too_long)
-                    if self._held > FULL_BODIES * self.limits.body:
+                    if sum(self.open.values()) > FULL_BODIES * self.limits.body:
                         raise _busy()
                     chunks.append(chunk)
         except ClientDisconnect:
