@@ -5,7 +5,7 @@ import time
 from settings import parser, print_header, print_row, setting
 
 import meetsafe
-from meetsafe.evaluation.metrics import describe, rate
+from meetsafe.ops.rates import describe, rate
 
 if __name__ == "__main__":
     command = parser(__doc__)

@@ -12,7 +12,7 @@ from settings import parser, print_header, print_row, setting
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
-from meetsafe.classifier.identity import fingerprint
+from meetsafe.models.classifier.identity import fingerprint
 
 
 def oracle(model, images, labels, budget, cache):

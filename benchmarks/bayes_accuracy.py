@@ -6,7 +6,7 @@ import torch
 from settings import parser, print_header, print_row, setting
 
 from meetsafe.bayes import convert
-from meetsafe.classifier import wrap
+from meetsafe.models.classifier import wrap
 
 if __name__ == "__main__":
     command = parser(__doc__)

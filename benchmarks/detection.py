@@ -10,7 +10,7 @@ from scipy.stats import betabinom
 from settings import Setting, parser, print_header, print_row, setting
 
 import meetsafe
-from meetsafe.classifier.identity import fingerprint
+from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.ops.conformal import alarm_ranks
 
 RATES = (0.01, 0.05, 0.1)

@@ -8,11 +8,11 @@ from settings import parser, print_row, setting
 import meetsafe
 from meetsafe.attacks.adaptive import Adaptive
 from meetsafe.attacks.budget import Budget
+from meetsafe.auditing.certificate import Certifier
+from meetsafe.auditing.runs import Run
+from meetsafe.auditing.sentinel_alone import sentinel_alone
 from meetsafe.data.sources import ArraySource
-from meetsafe.evaluation.certificate import Certifier
-from meetsafe.evaluation.metrics import describe, rate
-from meetsafe.evaluation.runs import Run
-from meetsafe.evaluation.sentinel_alone import sentinel_alone
+from meetsafe.ops.rates import describe, rate
 from meetsafe.team import ALONE
 
 if __name__ == "__main__":

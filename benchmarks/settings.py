@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from meetsafe.classifier import Classifier, wrap
 from meetsafe.data.labels import find_labels
+from meetsafe.models.classifier import Classifier, wrap
 
 
 class Bare(nn.Module):

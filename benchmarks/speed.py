@@ -16,10 +16,10 @@ from clients import post, send_all, serving, upload
 from settings import Setting, parser, print_header, print_row, setting
 
 import meetsafe
-from meetsafe.classifier.packed import pack_convolutions
-from meetsafe.classifier.tuned import Tuned, tuned
 from meetsafe.data.geometry import to_picture
 from meetsafe.data.sources import single_source
+from meetsafe.models.classifier.packed import pack_convolutions
+from meetsafe.models.classifier.tuned import Tuned, tuned
 
 HERE = Path(__file__).parent
 MOST_ROUNDS = 9

@@ -11,9 +11,10 @@ from settings import print_header, print_row
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from meetsafe.auditing.metrics import accuracy_on
 from meetsafe.data.published import published
-from meetsafe.evaluation.metrics import accuracy_on, describe
 from meetsafe.models.architectures import Blueprint, Network
+from meetsafe.ops.rates import describe
 from meetsafe.training.examples import Examples
 from meetsafe.training.loop import MOMENTUM, train_network
 from meetsafe.training.recipe import Recipe

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from helpers import fit
 from hypothesis import settings
 
-from meetsafe import assets
 from meetsafe.cli import main
+from meetsafe.models import assets
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

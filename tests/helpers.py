@@ -7,9 +7,9 @@ from PIL import Image
 from torch import nn
 
 import meetsafe
-from meetsafe.classifier import wrap
+from meetsafe.detection.signals.base import Lesson
 from meetsafe.models.checkpoints import Checkpoint
-from meetsafe.signals.base import Lesson
+from meetsafe.models.classifier import wrap
 from meetsafe.training import loop
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

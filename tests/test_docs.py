@@ -13,13 +13,12 @@ import uvicorn
 from helpers import archive, write_folder
 
 import meetsafe
-from meetsafe import assets
 from meetsafe.attacks.adaptive import Adaptive
+from meetsafe.auditing.trials import EFFORTS, Effort
 from meetsafe.cli import main
-from meetsafe.detectors.registry import DETECTORS
-from meetsafe.evaluation.trials import EFFORTS, Effort
+from meetsafe.detection.registry import DETECTORS
 from meetsafe.extend import ATTACKS
-from meetsafe.models import hubs
+from meetsafe.models import assets, hubs
 from meetsafe.models.model import Model
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +49,7 @@ def workplace(tmp_path, monkeypatch, fashion, guard_file, model):
     (tmp_path / "data").mkdir()
     for name in ("cifar10-train", "cifar10-test", "mnist-train", "mnist-test"):
         archive(tmp_path / f"data/{name}.npz", fashion, slice(40))
-    (tmp_path / "net.py").write_text("from meetsafe.assets import model as build")
+    (tmp_path / "net.py").write_text("from meetsafe.models.assets import model as build")
     torch.save(model.state_dict(), "net.pt")
     shutil.copy(guard_file, "guard.safetensors")
     shutil.copy(ROOT / "examples/plugin.py", "plugin.py")

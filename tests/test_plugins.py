@@ -6,9 +6,9 @@ import torch
 from helpers import fit
 
 import meetsafe
+from meetsafe.detection.signals.noise import Noise
 from meetsafe.extend import ATTACKS, DETECTORS
-from meetsafe.signals.noise import Noise
-from meetsafe.storage import Part
+from meetsafe.support.storage import Part
 
 PLUGIN = Path(__file__).parents[1] / "examples" / "plugin.py"
 

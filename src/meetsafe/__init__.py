@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from meetsafe.feedback import MeetSafeWarning
+from meetsafe.support.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
     from meetsafe import bayes

@@ -15,24 +15,29 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.registry import ATTACKS
-from meetsafe.classifier import Classifier, InputOptions, plain_mode, wrap
-from meetsafe.classifier.setup import wrap_sentinel
+from meetsafe.auditing.audit import Settings, run_audit
+from meetsafe.auditing.report.snapshot import Report
 from meetsafe.data.images import height_and_width
 from meetsafe.data.labels import class_indices, find_labels
 from meetsafe.data.sources import Source, single_source
-from meetsafe.detectors.registry import DETECTORS
-from meetsafe.evaluation.audit import Settings, run_audit
-from meetsafe.evaluation.report import Report
-from meetsafe.feedback import needing_extra, warn
+from meetsafe.detection.registry import DETECTORS
 from meetsafe.guard.core import Guard
 from meetsafe.guard.file import Given, read_guard
 from meetsafe.guard.fitting import fit_guard
 from meetsafe.guard.split import parse_rate
 from meetsafe.guard.verdict import Verdict
-from meetsafe.hardening.job import Hardening, checked_smoothing, parse_duration, sentinel_geometry
-from meetsafe.hardening.run import Hardened, run_hardening
+from meetsafe.models.classifier import Classifier, InputOptions, plain_mode, wrap
+from meetsafe.models.classifier.setup import wrap_sentinel
 from meetsafe.models.names import ModelLike
-from meetsafe.storage import PathLike
+from meetsafe.sentinels.hardening.job import (
+    Hardening,
+    checked_smoothing,
+    parse_duration,
+    sentinel_geometry,
+)
+from meetsafe.sentinels.hardening.run import Hardened, run_hardening
+from meetsafe.support.feedback import needing_extra, warn
+from meetsafe.support.storage import PathLike
 from meetsafe.team import ALONE, Team
 
 __all__ = [
@@ -335,7 +340,7 @@ def export(guard: Guard, path: PathLike, images: Any = None) -> None:
     It is checked on made-up images, and on `images` if you give some.
     """
     with needing_extra("onnx"):
-        from meetsafe.exporting.writing import write_onnx
+        from meetsafe.guard.export import write_onnx
 
     classifier = _checked_guard(guard).classifier
     source = None if images is None else single_source(images, classifier.geometry.channels)

@@ -3,14 +3,14 @@
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.attacks.task import Task
-from meetsafe.classifier import Classifier, Trace
-from meetsafe.detectors.base import Detector
-from meetsafe.detectors.registry import DETECTORS
-from meetsafe.heads.base import Head
-from meetsafe.heads.linear import Logistic
-from meetsafe.heads.mixture import Mixture
-from meetsafe.heads.tail_maximum import TailMaximum
-from meetsafe.signals.base import Lesson, Signal
+from meetsafe.detection.base import Detector
+from meetsafe.detection.heads.base import Head
+from meetsafe.detection.heads.linear import Logistic
+from meetsafe.detection.heads.mixture import Mixture
+from meetsafe.detection.heads.tail_maximum import TailMaximum
+from meetsafe.detection.registry import DETECTORS
+from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.models.classifier import Classifier, Trace
 
 __all__ = [
     "ATTACKS",

@@ -8,10 +8,10 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.pursuit import orthogonal, selective
 from meetsafe.attacks.task import Task
-from meetsafe.detectors.base import Detector
-from meetsafe.detectors.registry import DETECTORS
-from meetsafe.heads.tail_maximum import TailMaximum
-from meetsafe.signals.base import Signal
+from meetsafe.detection.base import Detector
+from meetsafe.detection.heads.tail_maximum import TailMaximum
+from meetsafe.detection.registry import DETECTORS
+from meetsafe.detection.signals.base import Signal
 
 
 @pytest.fixture(scope="module")

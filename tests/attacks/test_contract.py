@@ -6,9 +6,10 @@ from helpers import Wrapped, fit, on_grid, write_folder
 from PIL import Image
 
 import meetsafe
-from meetsafe import MeetSafeWarning, assets
+from meetsafe import MeetSafeWarning
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.data.geometry import to_pixels
+from meetsafe.models import assets
 
 BUDGETS = {"linf": 51 / 255, "l2": 5.0}
 every_attack = pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 import meetsafe
-from meetsafe import assets
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.task import Task
+from meetsafe.auditing import trials
 from meetsafe.bayes import convert
-from meetsafe.evaluation import trials
+from meetsafe.detection.signals.class_references import ClassReferences
+from meetsafe.detection.signals.keyed import Key
+from meetsafe.models import assets
 from meetsafe.ops.distances import DISTANCES
-from meetsafe.signals.class_references import ClassReferences
-from meetsafe.signals.keyed import Key
 
 IMAGES, OTHERS = smooth_images(120), smooth_images(9, seed=1)
 ORACLES = {

@@ -3,7 +3,7 @@ import json
 import pytest
 from helpers import write_folder
 
-from meetsafe.evaluation import trials
+from meetsafe.auditing import trials
 
 NAMES = ["a.png", "a.JPG", "b.jpeg", "deep/er/c.png", "=d.png", "e.png"]
 

@@ -11,8 +11,8 @@ from helpers import write_folder
 from PIL import Image
 
 import meetsafe
-from meetsafe import assets
 from meetsafe.cli import main
+from meetsafe.models import assets
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_file_names_stay_text(scan, passing, tmp_path, monkeypatch):
 
 
 def test_a_talkative_model_cannot_corrupt_results(command, guard_file, passing, tmp_path):
-    code = "from meetsafe import assets\ndef f():\n    print('hello')\n    return assets.model()\n"
+    code = "from meetsafe.models.assets import model\ndef f(): print('hello'); return model()\n"
     (tmp_path / "net.py").write_text(code)
     path, name = write_folder(tmp_path, passing[:1])[0], f"{tmp_path}/net.py:f"
     result = command("scan", guard_file, path, "--model", name, "--format", "jsonl")

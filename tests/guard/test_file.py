@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import meetsafe
 from meetsafe.guard.file import VERSION
 from meetsafe.models.names import resolve_model
-from meetsafe.storage import read_file, write_file
+from meetsafe.support.storage import read_file, write_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -7,7 +7,7 @@ import meetsafe
 from meetsafe import MeetSafeWarning
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
-from meetsafe.detectors import base
+from meetsafe.detection import base
 from meetsafe.guard.split import parse_rate
 
 

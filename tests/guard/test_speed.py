@@ -8,8 +8,8 @@ from helpers import colour_net, fit, smooth_images
 from torch import nn
 
 import meetsafe
-from meetsafe.classifier import packed, tuned
 from meetsafe.guard import speed
+from meetsafe.models.classifier import packed, tuned
 
 
 @pytest.fixture

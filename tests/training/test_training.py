@@ -13,12 +13,12 @@ from torch.nn import functional as F
 
 import meetsafe
 from meetsafe import MeetSafeWarning
-from meetsafe.classifier import plain_mode
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.published import Labelled, published
 from meetsafe.data.sources import ArraySource, single_source
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.models.checkpoints import Checkpoint
+from meetsafe.models.classifier import plain_mode
 from meetsafe.models.names import resolve_model
 from meetsafe.training import loop
 from meetsafe.training.examples import Examples, augmented, draw_moves

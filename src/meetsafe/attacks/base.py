@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meetsafe.attacks.budget import Budget, per_image
 from meetsafe.attacks.task import Task
-from meetsafe.classifier import plain_mode
+from meetsafe.models.classifier import plain_mode
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from meetsafe.feedback import warn
 from meetsafe.ops.squeezers import LEVELS
+from meetsafe.support.feedback import warn
 
 NORMS = {"linf": "l-infinity", "l2": "l2"}
 # In grey levels: an l-infinity budget this near k/255 means k/255.

@@ -11,7 +11,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.objective import Copies, Objective
 from meetsafe.attacks.task import Task
 from meetsafe.data.images import Batch, ImageSet
-from meetsafe.feedback import progress
+from meetsafe.support.feedback import progress
 
 
 @dataclass(frozen=True)

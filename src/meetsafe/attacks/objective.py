@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.tuned import tuned
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.tuned import tuned
 
 ChooseClass = Callable[[Tensor], Tensor]
 

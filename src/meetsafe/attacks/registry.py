@@ -11,7 +11,7 @@ from meetsafe.attacks.perc_al import PercAl
 from meetsafe.attacks.pgd import Pgd
 from meetsafe.attacks.shadow import Shadow
 from meetsafe.attacks.square import Square
-from meetsafe.registry import Registry
+from meetsafe.support.registry import Registry
 
 ATTACKS: Registry[Attack] = Registry(
     "attack",

@@ -11,8 +11,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from meetsafe.bayes.layers import Bayesian, BayesianConv2d, BayesianLinear, check_choices
-from meetsafe.feedback import first_line, short_list
-from meetsafe.randomness import seeded
+from meetsafe.support.feedback import first_line, short_list
+from meetsafe.support.randomness import seeded
 
 SPREAD = 0.02
 

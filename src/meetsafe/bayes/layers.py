@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from meetsafe.bayes.noise import normal
 from meetsafe.bayes.posteriors import POSTERIORS, MeanField, MultiplicativeFlow
 from meetsafe.bayes.priors import PRIORS
-from meetsafe.registry import check_choice
+from meetsafe.support.registry import check_choice
 
 
 def check_choices(posterior: str, prior: str, spread: float | None) -> None:

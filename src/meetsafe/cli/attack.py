@@ -60,9 +60,9 @@ def attack(
       meetsafe attack timm:resnet18.a1_in1k photos/ -o attacked/ --attack pgd --eps 4/255
     """
     from meetsafe.api import campaign
-    from meetsafe.evaluation.attack_folder import write_attacked
+    from meetsafe.attacks.folder import write_attacked
     from meetsafe.guard.file import KIND
-    from meetsafe.storage import kind_of
+    from meetsafe.support.storage import kind_of
 
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:

@@ -55,8 +55,8 @@ def audit(
     Example:
       meetsafe audit guard.safetensors photos/ --norm linf --eps 4/255 -o report.html
     """
-    from meetsafe.evaluation.report import check_suffix
-    from meetsafe.evaluation.text import print_report
+    from meetsafe.auditing.report.snapshot import check_suffix
+    from meetsafe.auditing.report.text import print_report
     from meetsafe.guard.split import parse_share
 
     limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
@@ -67,7 +67,7 @@ def audit(
     report = meetsafe.audit(
         meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options
     )
-    if not team().leads:
+    if not team().is_main:
         return
     if form == "json":
         say(report.to_json())

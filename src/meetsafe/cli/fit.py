@@ -46,7 +46,7 @@ def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **optio
       meetsafe fit timm:resnet18.a1_in1k photos/ -o guard.safetensors --alarm-rate 5%
     """
     from meetsafe.guard.file import KIND
-    from meetsafe.storage import check_replaceable
+    from meetsafe.support.storage import check_replaceable
 
     check_replaceable(output, KIND)
     guard = meetsafe.fit(model, clean, verbose=False, **given(options) | settings)

@@ -28,7 +28,7 @@ def recalibrate(
       meetsafe recalibrate guard.safetensors new-camera/ -o guard.safetensors
     """
     from meetsafe.guard.file import KIND
-    from meetsafe.storage import check_replaceable
+    from meetsafe.support.storage import check_replaceable
 
     check_replaceable(output, KIND)
     guard = meetsafe.load(guard_file, **options).recalibrate(clean, alarm_rate)

@@ -45,8 +45,8 @@ def reproduce(
       meetsafe reproduce bayesian-layers --scale smoke
     """
     from meetsafe.models.names import chosen_device
-    from meetsafe.reproduce.avila import run as avila
-    from meetsafe.reproduce.stenhuis import run as stenhuis
+    from meetsafe.papers.avila import run as avila
+    from meetsafe.papers.stenhuis import run as stenhuis
 
     output = output or Path("reproduction", paper)
     if paper == "meetsafe":

@@ -55,7 +55,7 @@ def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) 
             stream.write("\r\x1b[2K")
         write(row)
     stream.flush()
-    if not team().leads:
+    if not team().is_main:
         return
     checked = counts["flagged"] + counts["passed"]
     click.echo(

@@ -9,7 +9,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.terminal import Command, printable
-from meetsafe.feedback import needing_extra
+from meetsafe.support.feedback import needing_extra
 
 TOKEN = "MEETSAFE_TOKEN"
 COUNT = click.IntRange(1)

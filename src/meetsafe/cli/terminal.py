@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from meetsafe.feedback import Advance, MeetSafeWarning, no_display, progress_display
+from meetsafe.support.feedback import Advance, MeetSafeWarning, no_display, progress_display
 
 if TYPE_CHECKING:
     from meetsafe.team import Team
@@ -109,7 +109,7 @@ class SharedCommand(Command):
         from meetsafe.team import launched
 
         ctx.meta["team"] = ctx.with_resource(launched())
-        if not team().leads:
+        if not team().is_main:
             ctx.meta["results"] = ctx.with_resource(Path(os.devnull).open("w"))  # noqa: SIM115
             progress_display.set(no_display)
             warnings.simplefilter("ignore")

@@ -85,10 +85,11 @@ def train(
       meetsafe train cifar10 -o net.safetensors --arch resnet18 --epochs 10 --optimiser adamw
       meetsafe train cifar10 -o bayes.safetensors --from net.safetensors --bayesian all
     """
-    from meetsafe.classifier import wrap
+    from meetsafe.auditing.metrics import accuracy_on
     from meetsafe.data.published import named_or_own
-    from meetsafe.evaluation.metrics import accuracy_on, describe
+    from meetsafe.models.classifier import wrap
     from meetsafe.models.names import chosen_device, resolve_model
+    from meetsafe.ops.rates import describe
     from meetsafe.training.examples import Examples
     from meetsafe.training.loop import train_network
     from meetsafe.training.recipe import Recipe
@@ -109,7 +110,7 @@ def train(
     say(f"Wrote {printable(output)}")
     if own_code:
         say(f"Use it as {printable(str(base))} --weights {printable(output)}")
-    if testing is not None and team().leads:
+    if testing is not None and team().is_main:
         name, weights = (base, output) if base and own_code else (output, None)
         model = resolve_model(name, weights, device)
         say(f"Test accuracy: {describe(accuracy_on(model, testing))}")

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from meetsafe.data.geometry import MAX_PIXELS, check_pixel_count, to_pixels
-from meetsafe.feedback import first_line
+from meetsafe.support.feedback import first_line
 
 # Pillow reads more, but some of the rest (EPS) hand the file to another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meetsafe.data.decode import looks_like_image
-from meetsafe.feedback import short_list, warn
+from meetsafe.support.feedback import short_list, warn
 
 # The second line cannot be decoded. Listing it makes each such file an error, not clutter.
 IMAGE_SUFFIXES = frozenset(

@@ -14,7 +14,7 @@ from torch import Tensor
 from meetsafe.data.arrays import range_trouble
 from meetsafe.data.geometry import Geometry, to_float
 from meetsafe.data.sources import ArraySource, Source
-from meetsafe.feedback import progress, short_list
+from meetsafe.support.feedback import progress, short_list
 
 Rows = NDArray[np.int64]
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from meetsafe.feedback import short_list
+from meetsafe.support.feedback import short_list
 
 SEPARATORS = ",;\t|"
 FILE_HEADINGS = {"file", "filename", "file name", "file_name", "path", "image"}

@@ -15,7 +15,7 @@ from torch import Tensor
 from meetsafe.data.folders import LABEL_FILE
 from meetsafe.data.label_file import read_label_file
 from meetsafe.data.sources import FileSource, Source
-from meetsafe.feedback import short_list, warn
+from meetsafe.support.feedback import short_list, warn
 
 # 3 also comes as 3.0, 3,00 or 3.0e+00, but 1,000 and 1.000 could be a thousand.
 NUMBER = re.compile(r"(?!.*[.,]000$)[+-]?[0-9]+([.,][0-9]*)?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)

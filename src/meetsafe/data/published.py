@@ -8,7 +8,7 @@ import numpy as np
 
 from meetsafe.data.folders import find_images
 from meetsafe.data.sources import ArraySource, FileSource, Source, single_source
-from meetsafe.feedback import first_line
+from meetsafe.support.feedback import first_line
 
 TORCHVISION = {
     "mnist": "MNIST",

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 from meetsafe.data.arrays import Array, as_batch, as_tensor
 from meetsafe.data.decode import decoded
 from meetsafe.data.folders import find_images
-from meetsafe.feedback import first_line
+from meetsafe.support.feedback import first_line
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values")
 LABEL_KEYS = ("label", "labels")

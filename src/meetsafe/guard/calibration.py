@@ -6,10 +6,10 @@ from typing import Self
 
 from torch import Tensor
 
-from meetsafe.classifier import Classifier
-from meetsafe.detectors.base import Detector
-from meetsafe.guard.split import Distinct
-from meetsafe.heads.tail_maximum import TAIL
+from meetsafe.data.distinct import Distinct
+from meetsafe.detection.base import Detector
+from meetsafe.detection.heads.tail_maximum import TAIL
+from meetsafe.models.classifier import Classifier
 from meetsafe.ops.conformal import alarm_ranks
 
 

@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.objective import Backing, ChooseClass, Response
-from meetsafe.classifier import NOT_FINITE, Classifier, plain_mode
-from meetsafe.classifier.identity import fingerprints, revision
+from meetsafe.data.distinct import Distinct
 from meetsafe.data.images import Batch, ImageSet
 from meetsafe.data.sources import single_source, sources
-from meetsafe.detectors.base import MAX_HEAD_IMAGES
-from meetsafe.feedback import progress, warn
+from meetsafe.detection.base import MAX_HEAD_IMAGES
+from meetsafe.detection.heads.shared_alarms import SharedAlarms
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.drift import Drift
 from meetsafe.guard.file import Contents, write_guard
 from meetsafe.guard.speed import close_calls, fast_copy, is_private
-from meetsafe.guard.split import Distinct, parse_rate
+from meetsafe.guard.split import parse_rate, unseen_by
 from meetsafe.guard.verdict import Row, Verdict
-from meetsafe.heads.shared_alarms import SharedAlarms
+from meetsafe.models.classifier import NOT_FINITE, Classifier, plain_mode
+from meetsafe.models.classifier.identity import fingerprints, revision
 from meetsafe.ops.conformal import p_values, rate_interval
-from meetsafe.storage import PathLike
+from meetsafe.support.feedback import progress, warn
+from meetsafe.support.storage import PathLike
 from meetsafe.team import ALONE, Team
 
 
@@ -216,7 +217,7 @@ class Guard:
         rate = self.alarm_rate if alarm_rate is None else parse_rate(alarm_rate)
         classifier, old = self.classifier, self.calibration
         source = single_source(images, classifier.geometry.channels)
-        fresh = Distinct.of(classifier.images(source), classifier.seed).unseen_by(classifier)
+        fresh = unseen_by(Distinct.of(classifier.images(source), classifier.seed), classifier)
         fresh = fresh.without(old.learned, "the detector was fitted on")
         for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
         # Work on a copy, so that a failure leaves the guard as it was.

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.identity import fingerprint
-from meetsafe.classifier.setup import checked
 from meetsafe.data.geometry import Geometry
-from meetsafe.detectors.base import Detector
+from meetsafe.detection.base import Detector
 from meetsafe.guard.calibration import Calibration
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.identity import fingerprint
+from meetsafe.models.classifier.setup import checked
 from meetsafe.models.names import ModelLike, resolve_model, runs_no_code
-from meetsafe.storage import PathLike, read_file, restore_buffers, write_file
+from meetsafe.support.storage import PathLike, read_file, restore_buffers, write_file
 
 KIND, VERSION = "guard", 2
 CALIBRATION_TENSORS = ("scores", "held_out", "learned")

@@ -1,16 +1,17 @@
 """From a classifier and clean images to a guard."""
 
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.identity import fingerprints
+from meetsafe.data.distinct import Distinct
 from meetsafe.data.images import ImageSet
 from meetsafe.data.labels import Labels
-from meetsafe.detectors.base import Detector
-from meetsafe.feedback import warn
+from meetsafe.detection.base import Detector
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.core import Guard
 from meetsafe.guard.file import Contents
 from meetsafe.guard.speed import fast_copy
-from meetsafe.guard.split import Distinct
+from meetsafe.guard.split import unseen_by
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.identity import fingerprints
+from meetsafe.support.feedback import warn
 
 ACCURACY_SAMPLE, AGREEMENT_SAMPLE = 1000, 200
 LEAST_AGREEMENT = 0.5
@@ -25,7 +26,7 @@ def fit_guard(
     rate: float,
 ) -> Guard:
     """Fit and calibrate. Labels teach nothing: they check that model and images belong together."""
-    distinct = Distinct.of(images, classifier.seed).unseen_by(classifier)
+    distinct = unseen_by(Distinct.of(images, classifier.seed), classifier)
     learned, held_out = distinct.split(rate, *detector.image_range)
     if labels is not None:
         sample = distinct.images[:ACCURACY_SAMPLE]

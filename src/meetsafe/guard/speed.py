@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.packed import pack_convolutions
-from meetsafe.classifier.tuned import LowPrecision, Tuned, tuned
-from meetsafe.detectors.base import Detector
+from meetsafe.detection.base import Detector
 from meetsafe.guard.calibration import Calibration
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.packed import pack_convolutions
+from meetsafe.models.classifier.tuned import LowPrecision, Tuned, tuned
 
 # Smaller models gain too little from bfloat16 to be worth its noise.
 FEWEST_WEIGHTS = 500_000

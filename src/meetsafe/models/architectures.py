@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from meetsafe.registry import Registry
+from meetsafe.support.registry import Registry
 
 Stages = tuple[dict[str, nn.Module], int]
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from meetsafe.bayes import convert
 from meetsafe.data.geometry import Geometry
-from meetsafe.feedback import first_line, warn
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
-from meetsafe.storage import PathLike, read_file, write_file
+from meetsafe.support.feedback import first_line, warn
+from meetsafe.support.storage import PathLike, read_file, write_file
 
 KIND, VERSION = "checkpoint", 1
 PLAIN_FIELDS = ("hub_name", "bayesian", "mean", "std", "class_names", "job", "step", "steps")

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from meetsafe.data.geometry import Geometry
-from meetsafe.feedback import first_line
 from meetsafe.models.model import ANY_BATCH, Model
+from meetsafe.support.feedback import first_line
 
 
 def from_export(path: Path) -> Model:

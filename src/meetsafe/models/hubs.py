@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 from meetsafe.data.geometry import Geometry, to_pixels
-from meetsafe.feedback import first_line, needing_extra
 from meetsafe.models.model import Model
 from meetsafe.models.weights import load_weights, read_weights
+from meetsafe.support.feedback import first_line, needing_extra
 
 # Two correct resizers differ by rounding; a different crop or channel order differs by far more.
 PREPROCESSING_TOLERANCE = 2 / 255

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from meetsafe.feedback import first_line
 from meetsafe.models.checkpoints import KIND as CHECKPOINT
 from meetsafe.models.checkpoints import from_checkpoint
 from meetsafe.models.exported import from_export
@@ -16,7 +15,8 @@ from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
 from meetsafe.models.user_code import imported
 from meetsafe.models.weights import load_weights
-from meetsafe.storage import PathLike, kind_of
+from meetsafe.support.feedback import first_line
+from meetsafe.support.storage import PathLike, kind_of
 
 ModelLike = nn.Module | Model | PathLike
 

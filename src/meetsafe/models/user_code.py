@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from meetsafe.feedback import first_line
+from meetsafe.support.feedback import first_line
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from meetsafe.feedback import first_line, short_list
+from meetsafe.support.feedback import first_line, short_list
 
 State = dict[str, Tensor]
 

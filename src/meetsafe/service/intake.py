@@ -12,7 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from meetsafe.data.decode import claimed_pixels
-from meetsafe.feedback import first_line
+from meetsafe.support.feedback import first_line
 
 File = tuple[str, bytes]
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from meetsafe.bayes.layers import bayesian_layers, kl
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.tuned import has_bfloat16
-from meetsafe.feedback import progress
-from meetsafe.randomness import seeded
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.tuned import has_bfloat16
+from meetsafe.support.feedback import progress
+from meetsafe.support.randomness import seeded
 from meetsafe.team import ALONE, Team
 from meetsafe.training.batches import Batches, seed_from
 from meetsafe.training.examples import PADDING, Examples
@@ -132,7 +132,7 @@ def train_network(
                 group["lr"] = group["speed"] * recipe.rate_at((step - 0.5) / start.steps)
             optimiser.step()
             advance(1)
-            if team.leads and (
+            if team.is_main and (
                 step == start.steps or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS
             ):
                 save(step)

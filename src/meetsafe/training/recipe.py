@@ -8,7 +8,7 @@ from torch import Tensor
 
 from meetsafe.bayes.layers import check_choices
 from meetsafe.models.architectures import BODIES
-from meetsafe.registry import check_choice
+from meetsafe.support.registry import check_choice
 
 REGIMES = ("plain", "al", "rce")
 OPTIMISERS = ("sgd", "adamw")

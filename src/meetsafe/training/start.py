@@ -11,13 +11,13 @@ from torch import nn
 
 from meetsafe.bayes.conversion import SPREAD, convert
 from meetsafe.bayes.layers import bayesian_layers
-from meetsafe.classifier import Classifier
-from meetsafe.classifier.identity import fingerprint
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.models.checkpoints import KIND, Checkpoint
+from meetsafe.models.classifier import Classifier
+from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.model import Model
-from meetsafe.randomness import seeded
-from meetsafe.storage import check_replaceable, tensor_digest
+from meetsafe.support.randomness import seeded
+from meetsafe.support.storage import check_replaceable, tensor_digest
 from meetsafe.training.examples import Examples
 from meetsafe.training.recipe import Recipe
 

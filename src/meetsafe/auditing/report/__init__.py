@@ -1,0 +1,1 @@
+"""The result of an audit, as JSON, as a page and as text."""

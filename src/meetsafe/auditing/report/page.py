@@ -1,0 +1,64 @@
+"""The report as one HTML page that loads nothing from elsewhere."""
+
+import io
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from torch import Tensor
+
+from meetsafe.auditing import figures
+from meetsafe.auditing.findings import Findings
+from meetsafe.auditing.report.charts import data_url, rendered
+from meetsafe.data.geometry import to_picture
+
+GALLERY = ("adaptive", "adaptive", "cw with eq. 8", "pgd", "deepfool", "fgsm")
+
+
+def _png(pixels: Tensor) -> str:
+    file = io.BytesIO()
+    to_picture(pixels if len(pixels) == 3 else pixels[:1]).save(file, "PNG")
+    return data_url("png", file.getvalue())
+
+
+def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
+    """For each attack shown, the first image that it fooled the model on and that is not taken."""
+    named, taken = {o.trial.name: o for o in findings.rows}, set()
+    classes, signals = findings.guard.classifier.classes, findings.guard.detector.names
+    for outcome in map(named.__getitem__, GALLERY):
+        rows = [
+            row for row in range(len(outcome.images)) if outcome.fooled[row] and row not in taken
+        ]
+        for row in rows[:1]:
+            taken.add(row)
+            change = outcome.images[row] - findings.originals[row]
+            gain = 0.5 / max(float(change.abs().max()), 1 / 255)
+            yield {
+                "attack": outcome.trial.name,
+                # A report is passed around, and its reader has no need of the author's folders.
+                "name": PurePath(findings.names[row]).name,
+                "was": classes.name(int(findings.labels[row])),
+                "now": classes.name(int(outcome.label[row])),
+                "fired": signals[outcome.blame[row]] if outcome.flagged[row] else None,
+                "gain": gain,
+                "clean": _png(findings.originals[row]),
+                "attacked": _png(outcome.images[row]),
+                "change": _png(0.5 + gain * change),
+            }
+
+
+def render(findings: Findings, summary: dict[str, Any]) -> str:
+    charts = {
+        "roc": figures.roc_curves(findings),
+        "budget": figures.evasion_against_budget(findings, summary["curve"]),
+        "scores": figures.score_distributions(findings),
+    }
+    if calibration := summary["calibration"]:
+        charts["ece"] = figures.reliability_diagram(calibration["ece"], "Confidence", "Accuracy")
+        charts["uce"] = figures.reliability_diagram(calibration["uce"], "Uncertainty", "Error rate")
+    return rendered(
+        "report.html",
+        **summary,
+        charts={name: data_url("svg+xml", drawing) for name, drawing in charts.items()},
+        gallery=list(_gallery(findings)),
+    )

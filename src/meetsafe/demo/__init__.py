@@ -1,1 +1,0 @@
-"""What `meetsafe demo` does."""

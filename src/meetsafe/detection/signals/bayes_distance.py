@@ -1,0 +1,156 @@
+"""Distance from an image's stochastic features to its class's clean ones (Ávila 2025)."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from meetsafe.bayes import is_bayesian
+from meetsafe.bayes.layers import check_choices
+from meetsafe.data.hashes import image_hashes
+from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.signals.class_references import REDUCTIONS, ClassReferences
+from meetsafe.detection.signals.keyed import Key
+from meetsafe.detection.signals.passes import NONE, OWN, Feature, Passes, plan_passes
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.models.classifier.identity import revision
+from meetsafe.ops.distances import DISTANCES
+from meetsafe.support.registry import check_choice
+
+CONV, EARLY, AUTO = "conv", "early", "auto"
+MAX_PASSES = 1000
+
+
+def _feature(name: str | Sequence[str], classifier: Classifier) -> Feature:
+    """From a user's name for it, or from the layer and pooling that a guard file holds."""
+    if not isinstance(name, str):
+        return Feature(*name)
+    if name == CONV and name not in classifier.layers:
+        return Feature(classifier.last_map(), "max")
+    is_early = name == EARLY and name not in classifier.layers
+    return Feature(classifier.blocks()[0] if is_early else name)
+
+
+class BayesDistance(Signal):
+    """A column for each of `features`. `detectors.bayes` has the settings' meanings and defaults.
+
+    The Bayesian copy is made again from the model when needed, so no file holds its weights.
+    """
+
+    kind = "bayes-distance"
+    names = ("bayes-distance",)
+    memorises = True
+    settings = (
+        *("features", "bayesian", "posterior", "spread", "passes", "components"),
+        *("references", "distance", "reduce", "taps"),
+    )
+    fitted = ("secret",)
+    secret: Tensor
+
+    def __init__(
+        self,
+        features: Sequence[str | Sequence[str]],
+        bayesian: str | Sequence[str],
+        posterior: str,
+        spread: float,
+        passes: int,
+        components: int,
+        references: int,
+        distance: str,
+        reduce: str,
+        taps: Sequence[str] = (),
+        key: str = "",
+    ) -> None:
+        super().__init__()
+        check_choices(posterior, "gaussian", spread)
+        check_choice("distance", distance, DISTANCES)
+        check_choice("reduce", reduce, REDUCTIONS)
+        if passes > MAX_PASSES:
+            raise ValueError(f"passes must be at most {MAX_PASSES:,}, not {passes:,}")
+        self.features, self.taps = list(features), list(taps)
+        self.bayesian = bayesian if isinstance(bayesian, str) else list(bayesian)
+        self.posterior, self.spread, self.passes = posterior, spread, passes
+        self.components, self.references = components, references
+        self.distance, self.reduce = distance, reduce
+        self.clean = nn.ModuleList(ClassReferences() for _ in features)
+        self._phrase, self._guesses = key, False
+        # Shared with copies that guess the key.
+        self._plans: dict[int, Passes] = {}
+
+    @property
+    def width(self) -> int:
+        return len(self.features)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(self.taps)
+
+    @property
+    def keyed(self) -> bool:
+        return self.bayesian != NONE
+
+    def redrawn(self) -> Self:
+        other = copy.copy(self)
+        other._guesses = True
+        return other
+
+    def fit(self, lesson: Lesson) -> None:
+        classifier = lesson.classifier
+        if self.bayesian == AUTO:
+            self.bayesian = OWN if is_bayesian(classifier.module) else "last"
+        if self.bayesian == OWN and not is_bayesian(classifier.module):
+            raise ValueError("bayesian=own needs a model with Bayesian layers")
+        self.features = [_feature(each, classifier) for each in self.features]
+        self._plans.clear()
+        plan = self._plan(classifier)
+        self.taps, key = list(plan.taps), self._first_key(lesson)
+        self.secret = torch.tensor(list(key.secret), dtype=torch.uint8, device=classifier.device)
+        # The paper's code gives a reference image half the passes, and more would not be kept.
+        kept = self.references * classifier.classes.count
+        passes = max(1, min(self.passes // 2, -(-kept // len(lesson.images))))
+        found = [
+            (trace.label, *plan.read(images, trace, key, passes))
+            for images, trace in lesson.traces(self.taps)
+        ]
+        labels, *columns = (
+            torch.cat(parts, parts[0].ndim // 2) for parts in zip(*found, strict=True)
+        )
+        for references, features in zip(self.per_feature, columns, strict=True):
+            # An image with no finite features is named when the head or calibration meets it.
+            usable = features.isfinite().all(2).all(0)
+            sizes = classifier.classes.count, self.components, self.references
+            references.fit(features[:, usable], labels[usable], *sizes)
+
+    def read(self, images: Tensor, trace: Trace, classifier: Classifier) -> list[Tensor]:
+        """Each feature over the passes, as (passes, N, channels)."""
+        key = Key.guessed() if self._guesses else Key(bytes(self.secret.tolist()))
+        return self._plan(classifier).read(images, trace, key, self.passes)
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        pairs = zip(self.per_feature, self.read(images, trace, classifier), strict=True)
+        columns = [each(found, trace.label, self.distance, self.reduce) for each, found in pairs]
+        return torch.stack(columns, 1)
+
+    @property
+    def per_feature(self) -> list[ClassReferences]:
+        return [each for each in self.clean if isinstance(each, ClassReferences)]
+
+    def _first_key(self, lesson: Lesson) -> Key:
+        """From the user's phrase, or else from the seed and images that no attacker should have."""
+        if self._phrase:
+            return Key.derived(self._phrase.encode())
+        hashes = (image_hashes(batch).numpy().tobytes() for batch in lesson.images)
+        return Key.derived(str(lesson.classifier.seed).encode(), b"".join(hashes))
+
+    def _plan(self, classifier: Classifier) -> Passes:
+        # From the exact model, since a search's tuned copy has other weights.
+        original = classifier.original
+        if (current := revision(original)) not in self._plans:
+            self._plans.clear()
+            features = [_feature(each, original) for each in self.features]
+            self._plans[current] = plan_passes(
+                original, features, self.bayesian, posterior=self.posterior, spread=self.spread
+            )
+        return self._plans[current]

@@ -1,0 +1,44 @@
+"""Extremal statistics of a layer's principal components (EXM; Li and Li 2017)."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.signals.hidden_units import OneLayer
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.ops.principal import principal_directions
+
+MAX_COMPONENTS, MAX_POSITIONS = 256, 64
+# Lesser components hold little but float32's rounding.
+SMALLEST_VARIANCE = 1e-6
+
+
+class Extremes(OneLayer):
+    """The least and greatest value, over positions, of each standardised component of channels."""
+
+    kind = "extremes"
+    names = ("extremes",)
+    fitted = ("centre", "whitener")
+    centre: Tensor
+    whitener: Tensor
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.whitener)
+
+    def fit(self, lesson: Lesson) -> None:
+        self.choose_layer(lesson)
+        maps = (trace.features[self.layer] for _, trace in lesson.traces(self.layers))
+        found = principal_directions(
+            # An odd stride does not keep to one column of an even-sized map.
+            each[..., :: each.shape[2] // MAX_POSITIONS | 1].mT.flatten(0, 1)
+            for each in maps
+        )
+        if len(found.variances) == 0:
+            raise ValueError(f"layer {self.layer!r} is constant on these images; name another")
+        kept = found.variances > SMALLEST_VARIANCE * found.variances[-1]
+        self.centre, self.whitener = found.mean, found.whitener[kept][-MAX_COMPONENTS:]
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        coefficients = self.whitener @ (trace.features[self.layer] - self.centre[:, None])
+        return torch.cat([coefficients.amin(2), coefficients.amax(2)], 1)

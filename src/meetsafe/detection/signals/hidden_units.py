@@ -1,0 +1,109 @@
+"""Choosing the hidden units that respond most to an attack (Stenhuis et al. 2025, eq. 4 and 5)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.models.classifier import Trace
+from meetsafe.ops.utility import best_units, layer_utility
+
+Layers = str | Sequence[str]
+
+
+def layer_utilities(lesson: Lesson, layers: Sequence[str]) -> dict[str, float]:
+    """Equation 5 for each layer. Its ratio is the same for sums as for means."""
+    sums = [dict.fromkeys(layers, torch.zeros(())) for _ in range(2)]
+    for pair in lesson.pairs:
+        for totals, images in zip(sums, pair, strict=True):
+            for name, output in lesson.classifier.trace(images, layers).features.items():
+                totals[name] = totals[name] + output.sum(0).double()
+    return {name: layer_utility(sums[0][name], sums[1][name]) for name in layers}
+
+
+class OneLayer(Signal):
+    """A signal on the `layer` named, or the best of several; by default, of the model's blocks."""
+
+    settings: ClassVar[tuple[str, ...]] = ("layer",)
+
+    def __init__(self, layer: Layers = ()) -> None:
+        super().__init__()
+        self.candidates = [str(layer)] if isinstance(layer, str | int | float) else list(layer)
+        self.layer = self.candidates[0] if self.candidates else ""
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return (self.layer,)
+
+    def choose_layer(self, lesson: Lesson) -> None:
+        candidates = self.candidates or lesson.classifier.blocks()
+        if len(candidates) > 1:
+            candidates = sorted(candidates, key=layer_utilities(lesson, candidates).__getitem__)
+        self.layer = candidates[-1]
+
+
+class HiddenUnits(OneLayer):
+    """A signal on the best `units` of a random `pool` from one layer, standardised.
+
+    A unit is one activation, or with `pooled` one channel's mean over all positions.
+    """
+
+    settings: ClassVar[tuple[str, ...]] = ("layer", "pooled")
+    fitted: ClassVar[tuple[str, ...]] = ("chosen", "centre", "spread")
+    memorises = True
+    chosen: Tensor
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(
+        self, layer: Layers = (), units: int = 10, pool: int = 500, pooled: bool = False
+    ) -> None:
+        super().__init__(layer)
+        self.units, self.pool, self.pooled = units, pool, pooled
+
+    def choose_units(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """Fit the choice; return the lesson's images' standardised units and predicted classes."""
+        classifier = lesson.classifier
+        self.choose_layer(lesson)
+
+        def measure(images: Tensor) -> Tensor:
+            return self.all_units(images, classifier.trace(images, self.layers))
+
+        drawn = torch.randperm(measure(classifier.probe()).shape[1], generator=lesson.generator)
+        pool = drawn[: self.pool].to(classifier.device)
+        self.chosen = pool[best_units(*lesson.paired(lambda x: measure(x)[:, pool]), self.units)]
+        if len(self.chosen) == 0:
+            raise ValueError(f"layer {self.layer!r} is constant on these images; name another")
+        parts = [
+            (self.all_units(images, trace)[:, self.chosen], trace.label)
+            for images, trace in lesson.traces(self.layers)
+        ]
+        clean, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+        self.spread, self.centre = torch.std_mean(clean.double(), 0)
+        return (clean - self.centre) / self.spread, labels
+
+    def standardised(self, images: Tensor, trace: Trace) -> Tensor:
+        return (self.all_units(images, trace)[:, self.chosen] - self.centre) / self.spread
+
+    def all_units(self, images: Tensor, trace: Trace) -> Tensor:
+        features = trace.features[self.layer]
+        return features.mean(2) if self.pooled else features.flatten(1)
+
+
+class Neighbourhood(HiddenUnits):
+    """A signal on the `neighbours` nearest clean references."""
+
+    settings = (*HiddenUnits.settings, "neighbours")
+    fitted = (*HiddenUnits.fitted, "references")
+    references: Tensor
+
+    def __init__(self, neighbours: int = 8, **units: Any) -> None:
+        super().__init__(**units)
+        self.neighbours = neighbours
+
+    def fit(self, lesson: Lesson) -> None:
+        if len(lesson.images) <= self.neighbours:
+            raise ValueError(f"{self.neighbours} neighbours need more clean images; add some")
+        self.references, _ = self.choose_units(lesson)

@@ -1,0 +1,72 @@
+"""The mark that a model's own gradients leave on an image."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.signals.noise import Noise, patch_rows
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.ops.gradients import gradient_of
+from meetsafe.ops.margins import margin
+from meetsafe.ops.principal import Principal
+
+PATCH, PATCH_VALUES, FILTERS = 12, 432, 4
+GRADIENT_PIXELS, FEWEST_GRADIENTS, MOST_GRADIENTS = 130_000, 8, 128
+# White noise, as a share of the gradients' variance. It decides if the model gives no gradients.
+WHITE = 0.1
+# On larger images the second view is enough. Guards of format 1 measure them with a stride.
+LARGE_SIDE, LARGE_STRIDE = 96, 3
+
+
+def _gradients(lesson: Lesson, count: int) -> Iterator[Tensor]:
+    """Of clean images' margins, each of length 1, or else 0."""
+    for batch in lesson.images[:count].tracked("Taking gradients"):
+        leaf = batch.to(lesson.classifier.device).clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                trace = lesson.classifier.trace(leaf)
+                gradient = gradient_of(margin(trace.logits, trace.label), leaf)
+        except RuntimeError:  # A model need not be differentiable to be guarded.
+            gradient = torch.zeros_like(batch, device=leaf.device)
+        yield F.normalize(gradient.double().flatten(1), eps=1e-100).view(gradient.shape)
+
+
+class Imprint(Noise):
+    """The noise floor along the directions where the model's gradients most outweigh clean patches.
+
+    A least-norm attack follows those gradients, and puts little into the very quietest direction.
+    On large images it is always 0.
+    """
+
+    kind = "imprint"
+    names = ("imprint",)
+
+    def fit(self, lesson: Lesson) -> None:
+        if min(lesson.images.geometry.shape[1:]) <= LARGE_SIDE:
+            super().fit(lesson)
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        if len(self.filters) == 0:
+            return images.new_zeros(images.shape[0], 1)
+        return super().forward(images, trace, classifier)
+
+    def patch_side(self, channels: int, image_side: int) -> int:
+        return max(2, min(PATCH, image_side // 2, math.isqrt(PATCH_VALUES // channels)))
+
+    def quiet_directions(self, clean: Principal, lesson: Lesson, side: int) -> Tensor:
+        pixels = math.prod(lesson.images.geometry.shape[1:])
+        count = min(MOST_GRADIENTS, max(FEWEST_GRADIENTS, GRADIENT_PIXELS // pixels))
+        rows = patch_rows(_gradients(lesson, count), count, side)
+        products = sum((each.T @ each for each in rows), clean.mean.new_zeros(()))
+        shape = (products / products.diagonal().mean()).nan_to_num(0.0)
+        shape.diagonal().add_(WHITE)
+        strongest = torch.linalg.eigh(clean.whitener @ shape @ clean.whitener.T).eigenvectors
+        directions: Tensor = strongest.T[-FILTERS:] @ clean.whitener
+        return directions / directions.square().sum().sqrt()
+
+    def stride(self, images: Tensor) -> int:
+        return LARGE_STRIDE if min(images.shape[2:]) > LARGE_SIDE else 1

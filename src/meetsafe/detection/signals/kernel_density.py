@@ -1,0 +1,50 @@
+"""Kernel density of hidden units within the predicted class (Feinman et al. 2017)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.signals.hidden_units import HiddenUnits
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.ops.neighbours import squared_distances
+
+BANDWIDTHS = [2 ** (half / 2) for half in range(-8, 7)]
+HELD_OUT_SHARE = 0.2
+
+
+def log_density(distances: Tensor, same_class: Tensor, bandwidth: float | Tensor) -> Tensor:
+    """The log of the mean kernel over each row's class, or over all if it has no member."""
+    counted = same_class | ~same_class.any(1, keepdim=True)
+    kernels = (-distances / bandwidth**2).masked_fill(~counted, -torch.inf)
+    return kernels.logsumexp(1) - counted.sum(1).double().log()
+
+
+class KernelDensity(HiddenUnits):
+    """Minus the log of the density, which would underflow. The bandwidth is the likeliest."""
+
+    kind = "kernel-density"
+    names = ("sparsity",)
+    fitted = (*HiddenUnits.fitted, "references", "classes", "bandwidth")
+    references: Tensor
+    classes: Tensor
+    bandwidth: Tensor
+
+    def fit(self, lesson: Lesson) -> None:
+        self.references, self.classes = points, classes = self.choose_units(lesson)
+        split = math.ceil(HELD_OUT_SHARE * len(points))
+        distances = squared_distances(points[:split], points[split:])
+        same_class = classes[:split, None] == classes[split:]
+
+        def likelihood(bandwidth: float) -> float:
+            volume = points.shape[1] * math.log(bandwidth)
+            return float(log_density(distances, same_class, bandwidth).mean()) - volume
+
+        self.bandwidth = points.new_tensor(max(BANDWIDTHS, key=likelihood))
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        distances = squared_distances(self.standardised(images, trace), self.references)
+        return -log_density(distances, trace.label[:, None] == self.classes, self.bandwidth)[
+            :, None
+        ]

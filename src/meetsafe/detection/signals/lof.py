@@ -1,0 +1,30 @@
+"""The local outlier factor (Breunig et al. 2000) of hidden units, with feature bagging."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.signals.lrd import Reachability
+from meetsafe.ops.neighbours import outlier_factor, reference_densities
+
+
+class OutlierFactor(Reachability):
+    """Unlike LRD, it compares an image's density with its neighbours' own."""
+
+    kind = "lof"
+    names = ("lof",)
+    fitted = (*Reachability.fitted, "densities")
+    densities: Tensor
+
+    def fit(self, lesson: Lesson) -> None:
+        super().fit(lesson)
+        self.densities = torch.stack(
+            [
+                reference_densities(self.references[:, mask], k_distance, self.neighbours)
+                for mask, k_distance in zip(self.masks, self.k_distances, strict=True)
+            ]
+        )
+
+    def in_bag(self, bag: int, units: Tensor, references: Tensor) -> Tensor:
+        own = self.k_distances[bag], self.densities[bag]
+        return outlier_factor(units, references, *own, self.neighbours)

@@ -1,0 +1,84 @@
+"""How quiet an image's quietest places are."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.ops.principal import Principal, patches, principal_directions
+from meetsafe.ops.squeezers import LEVELS
+
+PATCH = 4
+# In squared grey levels: about half the variance of 8-bit rounding. Less than this is silence.
+SILENCE = 0.04
+SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
+
+
+def patch_rows(batches: Iterable[Tensor], count: int, side: int) -> Iterator[Tensor]:
+    """A sample of the patches of `count` images in all, a few images at a time."""
+    for images in (part for batch in batches for part in batch.split(16)):
+        # An odd stride meets JPEG's 8-pixel blocks at every offset.
+        stride = int(side * math.sqrt(count * images[0].numel() / SAMPLE_VALUES)) | 1
+        # With each channel's mean removed, every filter is silent on any flat colour.
+        rows = patches(images, (side, side), (stride, stride)).double()
+        planes = rows.view(len(rows), images.shape[1], -1)
+        yield (planes - planes.mean(2, keepdim=True)).flatten(1)
+
+
+class Noise(Signal):
+    """The image's noise floor, along the direction in which clean patches vary least.
+
+    The floor is the log of the harmonic mean of local energy, which flat regions decide: a clean
+    image has some, and a perturbation leaves none. Detailed images have a higher floor by nature,
+    so the part that their energy in a mid-variance direction predicts is taken off.
+    """
+
+    kind = "noise"
+    names = ("noise",)
+    tolerates_rounding = True
+    fitted = ("filters", "slope")
+    filters: Tensor
+    slope: Tensor
+
+    def fit(self, lesson: Lesson) -> None:
+        images, device = lesson.images[:SAMPLE], lesson.classifier.device
+        channels, height, width = images.geometry.shape
+        if min(height, width) <= PATCH:
+            raise ValueError(f"the noise signal needs images larger than {PATCH}x{PATCH}")
+        side = self.patch_side(channels, min(height, width))
+        batches = (batch.to(device) for batch in images.tracked("Measuring clean patches"))
+        clean = principal_directions(patch_rows(batches, len(images), side), centred=False)
+        if len(clean.directions) == 0:
+            raise ValueError("each clean image is one flat colour; give real ones")
+        middle = clean.directions[len(clean.directions) * 2 // 3]
+        filters = torch.cat([self.quiet_directions(clean, lesson, side), middle[None]])
+        self.filters = (LEVELS * filters).view(-1, channels, side, side).float()
+        covariance = torch.cat([self._floor_and_detail(b.to(device)) for b in images]).T.cov()
+        self.slope = (covariance[0, 1] / covariance[1, 1]).nan_to_num(0.0).clamp(0, 1)
+
+    def patch_side(self, channels: int, image_side: int) -> int:
+        return PATCH
+
+    def quiet_directions(self, clean: Principal, lesson: Lesson, side: int) -> Tensor:
+        """Rows whose squared lengths add up to 1."""
+        return clean.directions[:1]
+
+    def stride(self, images: Tensor) -> int:
+        return 1
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        floor, detail = self._floor_and_detail(images).unbind(1)
+        return (floor - self.slope * detail)[:, None]
+
+    def _floor_and_detail(self, images: Tensor) -> Tensor:
+        # cuDNN convolves float32 with 10-bit mantissas by default, which would swamp the floor.
+        precision = torch.float64 if images.is_cuda else torch.float32
+        maps = F.conv2d(images.to(precision), self.filters.to(precision), None, self.stride(images))
+        quiet, detail = maps[:, :-1].square().sum(1) + SILENCE, maps[:, -1].square() + SILENCE
+        pairs = quiet[:, 1:] + quiet[:, :-1]
+        floor = -(4 / (pairs[..., 1:] + pairs[..., :-1])).mean((1, 2)).log()
+        return torch.stack([floor, detail.log().mean((1, 2))], 1).float()

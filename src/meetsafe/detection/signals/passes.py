@@ -1,0 +1,113 @@
+"""A classifier's features over keyed passes through its Bayesian copy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from meetsafe.bayes import BayesianLinear, convert, is_bayesian
+from meetsafe.bayes.layers import bayesian_layers
+from meetsafe.bayes.noise import shared_noise
+from meetsafe.bayes.sampling import sign_between
+from meetsafe.detection.signals.keyed import Key
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.models.classifier.layers import INPUT, LOGITS
+
+NONE, OWN = "none", "own"
+POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "mean": torch.mean}
+
+
+class Feature(NamedTuple):
+    """A layer's channels, pooled over its positions."""
+
+    layer: str
+    pooling: str = "mean"
+
+    def of(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        return POOLINGS[self.pooling](outputs[self.layer], 2)
+
+
+class Passes:
+    """Reads features as they are in the guard's own pass. Subclasses draw them."""
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self.features = features
+        self.taps = self.layers = tuple(feature.layer for feature in features)
+
+    def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
+        """Each feature as (passes, N, channels), with one pass if all would be equal."""
+        return [feature.of(trace.features)[None] for feature in self.features]
+
+
+class HeadPasses(Passes):
+    """Only the last layer draws, so the guard's own pass has done nearly all the work."""
+
+    def __init__(
+        self, features: Sequence[Feature], head: BayesianLinear, feed: str, sign: int
+    ) -> None:
+        super().__init__(features)
+        self.head, self.feed, self.sign = head, feed, sign
+        self.taps = (*self.layers, feed)
+
+    def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
+        found = super().read(images, trace, key, count)
+        if LOGITS not in self.layers:
+            return found
+        with shared_noise(key.generator(0)):
+            rows = trace.features[self.feed].flatten(1).to(self.head.weight.dtype)
+            drawn = self.sign * self.head.passes(rows, 2 * count).float()
+        logits = drawn.take_along_dim(key.picks(images, count)[..., None], 0)
+        return [logits if n == LOGITS else each for n, each in zip(self.layers, found, strict=True)]
+
+
+class WholePasses(Passes):
+    def __init__(self, features: Sequence[Feature], copy: Classifier) -> None:
+        super().__init__(features)
+        self.copy, self.taps = copy, ()
+
+    def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
+        picks, parts = key.picks(images, count), []
+        for draw in picks.unique().tolist():
+            own = images[picks[draw // 2] == draw]
+            outputs = self.copy.drawn(own, self.layers, key.generator(draw))
+            parts.append([feature.of(outputs) for feature in self.features])
+        # The parts came in the order of their draws.
+        places = picks.flatten().argsort(stable=True).argsort().view(picks.shape)
+        return [torch.cat(column)[places] for column in zip(*parts, strict=True)]
+
+
+def plan_passes(
+    classifier: Classifier, features: Sequence[Feature], layers: Any, **conversion: Any
+) -> Passes:
+    """The cheapest way to these features. `layers` is as for `convert`, or NONE or OWN."""
+    module, (feed, sign) = classifier.module, _head(classifier)
+    path = feed.removesuffix(INPUT)
+    if layers == NONE:
+        return Passes(features)
+    if layers == OWN:
+        only_head = list(bayesian_layers(module)) == [path]
+    else:
+        only_head = layers in ("last", path, [path]) and not is_bayesian(module)
+    if sign and only_head:
+        head: nn.Module = module.get_submodule(path)
+        head = head if layers == OWN else convert(head, "all", **conversion).requires_grad_(False)
+        if isinstance(head, BayesianLinear):
+            return HeadPasses(features, head, feed, sign)
+    if layers != OWN:
+        module = convert(module, layers, **conversion).requires_grad_(False)
+    copy = classifier.variant(Classifier, replace(classifier.model, module=module))
+    # Found out on the original: the copy's own passes would differ by their draws.
+    copy.takes_channels_last = classifier.takes_channels_last
+    return WholePasses(features, copy)
+
+
+def _head(classifier: Classifier) -> tuple[str, int]:
+    """What feeds the last dense layer, and the sign that makes its output the logits, or else 0."""
+    if (feed := classifier.head_input()) == LOGITS:
+        return feed, 0
+    name = feed.removesuffix(INPUT)
+    with torch.no_grad():
+        found = classifier.drawn(classifier.probe(), [name, LOGITS], torch.Generator())
+    return feed, sign_between(found[name][..., 0], found[LOGITS][..., 0])

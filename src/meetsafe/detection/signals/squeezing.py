@@ -1,0 +1,38 @@
+"""Feature squeezing (Xu et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.ops.squeezers import median_2x2, reduce_bits
+
+
+class Squeezing(Signal):
+    """The larger l1 change in the softmax under fewer bits or a 2x2 median: the paper's H1.
+
+    Unless `bits` is given, line art gets one bit and everything else five.
+    """
+
+    kind = "squeezing"
+    names = ("squeezing",)
+    tolerates_rounding = True
+    settings = ("bits",)
+
+    def __init__(self, bits: int = 0) -> None:
+        super().__init__()
+        self.bits = bits
+
+    def fit(self, lesson: Lesson) -> None:
+        self.bits = self.bits or (1 if lesson.is_line_art else 5)
+
+    def views(self, images: Tensor) -> list[Tensor]:
+        return [reduce_bits(images, self.bits), median_2x2(images)]
+
+    def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
+        original = trace.logits.softmax(1)
+        changes = [
+            (logits.softmax(1) - original).abs().sum(1)
+            for logits in self.view_logits(images, trace, classifier)
+        ]
+        return torch.maximum(*changes)[:, None]

@@ -1,1 +1,0 @@
-"""A guard as one ONNX graph. It needs the `onnx` extra."""

@@ -1,0 +1,59 @@
+"""Convolutions that keep their weights as oneDNN wants them for a few images.
+
+PyTorch otherwise rearranges them on every call, which is much of the time for a single image.
+These are the operators that its own compiler uses. They give no gradients.
+"""
+
+from contextlib import suppress
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from meetsafe.models.classifier.core import Classifier, agree
+
+# The best arrangement depends on the input's shape, and a wrong one is far slower than none.
+MOST_IMAGES, SHAPES_KEPT = 3, 2
+# Wide enough for bfloat16, which rounds differently in another order.
+TOLERANCE = 0.03
+
+
+class PackedConv:
+    """Stands in for a convolution's `forward`."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        self._plain, self._bias, self._type = conv.forward, conv.bias, conv.weight.dtype
+        self._settings = conv.padding, conv.stride, conv.dilation, conv.groups
+        pack = torch.ops.mkldnn._reorder_convolution_weight
+        self._packed = lru_cache(SHAPES_KEPT)(partial(pack, conv.weight.detach(), *self._settings))
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        if len(maps) > MOST_IMAGES or maps.ndim != 4:
+            return self._plain(maps)
+        given = maps.to(self._type), self._packed(maps.shape), self._bias, *self._settings
+        output: Tensor = torch.ops.mkldnn._convolution_pointwise(*given, "none", [], "")
+        return output
+
+
+def pack_convolutions(copy: Classifier) -> None:
+    """Pack a tuned copy in place, or leave it as it is if its answers would change."""
+    if copy.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return
+    convolutions = [
+        layer
+        for layer in copy.module.modules()
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros"
+        # A hook may set the weights anew on each call.
+        if not (
+            isinstance(layer.padding, str) or layer._forward_pre_hooks or "forward" in vars(layer)
+        )
+    ]
+    probe = copy.probe()[:1]
+    before = copy(probe)
+    with suppress(Exception):  # Another release, processor or model may not take them.
+        for layer in convolutions:
+            vars(layer)["forward"] = PackedConv(layer)
+        if agree(before, copy(probe), TOLERANCE):
+            return
+    for layer in convolutions:
+        vars(layer).pop("forward", None)

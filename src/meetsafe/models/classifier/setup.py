@@ -1,0 +1,133 @@
+"""Working out a model's input from the model, the user's options and their images."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+import torch
+
+from meetsafe.bayes import is_bayesian
+from meetsafe.data.geometry import Geometry
+from meetsafe.data.images import common_shape, height_and_width
+from meetsafe.data.sources import ArraySource, Source, single_source
+from meetsafe.models.classifier.core import Classifier
+from meetsafe.models.model import Model
+from meetsafe.models.names import ModelLike, resolve_model
+from meetsafe.support.feedback import first_line, short_list, warn
+from meetsafe.support.storage import PathLike
+
+
+class InputOptions(TypedDict, total=False):
+    """How to load and feed a model; `meetsafe.fit` describes each."""
+
+    weights: PathLike | None
+    device: str | torch.device | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    size: int | tuple[int, int] | None
+    batch_size: int | None
+
+
+def _numbers(values: Any, name: str, least: float) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    numbers = torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
+    if not numbers or not all(least < number < math.inf for number in numbers):
+        raise ValueError(f"{name} must be finite{', and positive' * (least == 0)}; got {numbers}")
+    return tuple(numbers)
+
+
+def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
+    """The inputs that the model might take, likeliest first."""
+    if own := model.geometry:
+        height, width = own.shape[1:] if size is None else height_and_width(size)
+        resized = Geometry(own.channels, height, width, resample=own.resample)
+        return [own if resized.shape == own.shape else resized]
+    channels, height, width = common_shape(source, size)
+    # Grey files may feed a colour model, and the other way round.
+    options = {1: (1, 3), 3: (3, 1)}.get(channels, (channels,))
+    return [Geometry(count, height, width) for count in options]
+
+
+def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None) -> Classifier:
+    """The model as a classifier, or a ValueError that says why it is none."""
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+    shape = model.takes or geometry.shape
+    for name, values in [("mean", model.mean), ("std", model.std)]:
+        if values is not None and len(values) not in {1, shape[0]}:
+            raise ValueError(f"{name} has {len(values)} values for {shape[0]} channels")
+    try:
+        return Classifier(model, geometry, seed=seed, batch_size=batch_size)
+    except (RuntimeError, AssertionError, TypeError, IndexError) as error:
+        raise ValueError(
+            f"the model fails on images shaped {shape}: {first_line(error)}. If it takes "
+            "another size, give that with size= (--size)"
+        ) from error
+
+
+def wrap(
+    model: ModelLike, images: Any, *, seed: int = 0, **options: Unpack[InputOptions]
+) -> tuple[Classifier, Source]:
+    """A classifier for this model and these images, and the images as one source."""
+    loaded = _loaded(model, options)
+    source = single_source(images, loaded.geometry.channels if loaded.geometry else None)
+    classifier = _first_that_works(
+        partial(checked, loaded, seed=seed, batch_size=options.get("batch_size")),
+        _geometries(loaded, source, options.get("size")),
+    )
+    return classifier, source
+
+
+def wrap_sentinel(
+    model: ModelLike, guarded: Classifier, **options: Unpack[InputOptions]
+) -> Classifier:
+    """A classifier that takes the guarded one's images, and resamples them for this model."""
+
+    def taking(own: Geometry) -> Classifier:
+        return checked(replace(loaded, takes=own.shape), guarded.geometry, guarded.seed, None)
+
+    try:
+        if isinstance(model, str | os.PathLike):
+            options.setdefault("device", guarded.device)
+        loaded, like_guarded = _loaded(model, options), ArraySource(guarded.probe(), None)
+        sentinel = _first_that_works(taking, _geometries(loaded, like_guarded, options.get("size")))
+    except ValueError as error:
+        advice = str(error).replace("size= (--size)", "sentinel_size= (--sentinel-size)")
+        raise ValueError(f"the sentinel: {advice}") from error
+    own, other = sentinel.classes.count, guarded.classes.count
+    if own != other:
+        raise ValueError(f"the sentinel has {own} classes and the model {other}; they must match")
+    return sentinel
+
+
+def _loaded(model: ModelLike, options: InputOptions) -> Model:
+    if unknown := options.keys() - InputOptions.__annotations__.keys():
+        raise ValueError(f"unknown option {short_list(sorted(unknown))}")
+    loaded = resolve_model(model, options.get("weights"), options.get("device"))
+    return replace(
+        loaded,
+        mean=_numbers(options.get("mean"), "mean", -math.inf) or loaded.mean,
+        std=_numbers(options.get("std"), "std", 0) or loaded.std,
+    )
+
+
+def _first_that_works(
+    make: Callable[[Geometry], Classifier], geometries: Sequence[Geometry]
+) -> Classifier:
+    failures = []
+    for geometry in geometries:
+        try:
+            classifier = make(geometry)
+        except ValueError as error:
+            failures.append(error)
+            continue
+        if classifier.form != "logits":
+            warn("the model returns probabilities; logits are recovered from them")
+        if classifier.is_random and not is_bayesian(classifier.module):
+            warn("the model is random in eval mode; its softmax is averaged over seeded passes")
+        return classifier
+    raise failures[0]

@@ -1,0 +1,36 @@
+"""Shares of cases, each with its counts and its 95% interval."""
+
+from typing import TypedDict
+
+from torch import Tensor
+
+
+class Rate(TypedDict):
+    """With no cases, the value and its bounds are None."""
+
+    count: int
+    total: int
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def rate(hits: Tensor) -> Rate:
+    """The share of True, with its Clopper-Pearson interval."""
+    from scipy.special import betaincinv
+
+    count, total = int(hits.sum()), len(hits)
+    if total == 0:
+        return Rate(count=0, total=0, value=None, low=None, high=None)
+    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    return Rate(count=count, total=total, value=count / total, low=low, high=high)
+
+
+def describe(measured: Rate) -> str:
+    if measured["value"] is None:
+        return "no cases"
+    return (
+        f"{measured['value']:.1%} ({measured['count']:,} of {measured['total']:,}; "
+        f"95% interval {measured['low']:.1%} to {measured['high']:.1%})"
+    )

@@ -1,0 +1,58 @@
+"""What a reproduction leaves: report.html, tables.md and results.json."""
+
+import csv
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meetsafe import __version__
+from meetsafe.auditing.report.charts import data_url, rendered
+from meetsafe.support.storage import write_atomically
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    headings: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        lines = [self.headings, ["---"] * len(self.headings), *self.rows]
+        body = (
+            "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
+        )
+        return "\n".join([f"### {self.title}", "", self.note, "", *body, ""])
+
+
+def beside(ours: float | None, published: str = "") -> str:
+    return ("-" if ours is None else f"{ours:.3f}") + (f" ({published})" if published else "")
+
+
+def published_rows(module_file: str, name: str) -> list[dict[str, str]]:
+    """A paper's table, from the `published` folder beside a module."""
+    with (Path(module_file).with_name("published") / f"{name}.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_report(
+    output: Path,
+    about: Mapping[str, Any],
+    tables: Iterable[Table],
+    figures: Iterable[tuple[str, bytes]],
+    results: Mapping[str, Any],
+) -> None:
+    """`about` has the `paper`, an `introduction`, the `scale`, the `seed` and the `departures`."""
+    about, made = {"release": __version__, **about}, [table for table in tables if table.rows]
+    charts = [(caption, data_url("svg+xml", drawing)) for caption, drawing in figures]
+    summary = {"format_version": FORMAT_VERSION, **about, **results}
+    for name, text in {
+        "report.html": rendered("reproduction.html", **about, tables=made, charts=charts),
+        "tables.md": "\n".join(table.markdown() for table in made),
+        "results.json": json.dumps(summary, indent=1, allow_nan=False),
+    }.items():
+        write_atomically(output / name, text.encode())

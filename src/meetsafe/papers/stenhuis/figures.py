@@ -1,0 +1,77 @@
+"""The paper's figures, from our results."""
+
+from collections.abc import Iterator
+
+from meetsafe.auditing.metrics import roc
+from meetsafe.auditing.report.charts import BLUE, GREEN, GREY, RED, new_axes, svg
+from meetsafe.papers.stenhuis.cells import CLEAN
+from meetsafe.papers.stenhuis.entrants import ABLATED
+from meetsafe.papers.stenhuis.results import Results
+
+SIZE = 5.6, 3.6
+STYLES = {"plain": "-", "al": "--", "rce": ":"}
+
+
+def _layer_utilities(results: Results) -> bytes:
+    axes, pairs = new_axes(*SIZE), list(dict.fromkeys(setup[:2] for setup in results.models))
+    for setup, cell in results.models.items():
+        style = f"C{pairs.index(setup[:2])}o{STYLES[setup.regime]}"
+        axes.plot(cell["layer_utilities"], style, label=str(setup), markersize=3)
+    axes.set(xlabel="Block, from the input", ylabel="Layer utility (eq. 5)")
+    axes.locator_params("x", integer=True)
+    axes.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
+    return svg(axes)
+
+
+def _z_scores(results: Results, regime: str) -> bytes:
+    axes, scores = new_axes(*SIZE), results.models[ABLATED._replace(regime=regime)]["z_scores"]
+    count = scores.shape[2]
+    for side, (label, colour) in enumerate([("Clean", GREEN), ("FGSM", RED)]):
+        places = [unit + 0.36 * side - 0.18 for unit in range(count)]
+        drawn = axes.boxplot(
+            scores[side].numpy(),
+            positions=places,
+            widths=0.3,
+            showfliers=False,
+            patch_artist=True,
+            label=label,
+        )
+        for box in drawn["boxes"]:
+            box.set(facecolor=colour, alpha=0.5)
+    axes.set_xticks(range(count), ["most"] * (count // 2) + ["least"] * (count - count // 2))
+    axes.set(xlabel="The units that respond most and least", ylabel="Z-score")
+    axes.legend(frameon=False, fontsize=8)
+    return svg(axes)
+
+
+def _three_scores(results: Results) -> bytes:
+    axes = new_axes(*SIZE)
+    for detector, colour in [("lrd", BLUE), ("squeezing", RED), ("whitening", GREEN)]:
+        verdicts = results.verdicts[ABLATED, detector]
+        for attack, style in [("fgsm", "-"), ("deepfool", "--")]:
+            curve = roc(verdicts[CLEAN]["score"], verdicts[attack]["score"])
+            axes.plot(*curve, style, color=colour, label=f"{detector}, {attack}")
+    axes.set(xlabel="False alarms", ylabel="Flagged")
+    axes.legend(frameon=False, fontsize=8)
+    return svg(axes)
+
+
+def _timing(results: Results) -> bytes:
+    axes = new_axes(*SIZE)
+    for name, colour in [("meetsafe", RED), ("default", BLUE)]:
+        ratios = [float(cell[name] / cell["bare"]) for cell in results.timings.values()]
+        axes.plot(list(results.timings), ratios, "o-", color=colour, label=name)
+    axes.axhline(2.3, color=GREY, linestyle=":", label="the paper's MeetSafe")
+    axes.set(xlabel="Values in an image", ylabel="Time over the bare model's", ylim=(0, None))
+    axes.legend(frameon=False, fontsize=8)
+    return svg(axes)
+
+
+def figures(results: Results) -> Iterator[tuple[str, bytes]]:
+    """Captions, each with its SVG."""
+    yield f"Figure 2a: ROC curves of the three scores on {ABLATED}.", _three_scores(results)
+    yield "Figure 2b: inference time against input size.", _timing(results)
+    for regime in ("plain", "al"):
+        setup = ABLATED._replace(regime=regime)
+        yield f"Figures 1b and 4: last-stage Z-scores on {setup}.", _z_scores(results, regime)
+    yield "Figure 3: layer utility. The paper's mostly grows with depth.", _layer_utilities(results)

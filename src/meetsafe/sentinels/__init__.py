@@ -1,0 +1,1 @@
+"""Sentinels: second classifiers that check the label which the model gave."""

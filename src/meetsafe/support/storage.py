@@ -1,0 +1,162 @@
+"""Versioned safetensors files, and the fitted parts that are kept in them."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from meetsafe.support.feedback import first_line
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    """Replace the file in one step, so that an interrupted write leaves the old one."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            if target.is_file():
+                partial.chmod(target.stat().st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise ValueError(f"{path}: cannot be written: {error.strerror or error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    # `contiguous` would keep the strides of a view with one element.
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def tensor_digest(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256(str(tuple(tensor.shape)).encode())
+    digest.update(_packed(tensor).view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    parts = [name.encode() + tensor_digest(tensors[name]) for name in sorted(tensors)]
+    return hashlib.sha256(header.encode() + b"".join(parts)).hexdigest()
+
+
+def kind_of(path: PathLike) -> str | None:
+    """Our kind of file; "" for other safetensors files, and None for anything else."""
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            return str((file.metadata() or {}).get("format", "")).partition("meetsafe-")[2]
+    except (SafetensorError, OSError):
+        return None
+
+
+def check_replaceable(path: PathLike, kind: str) -> None:
+    """Refuse to write over another kind of safetensors file: it may be the model's weights."""
+    if kind_of(path) not in {None, kind}:
+        raise ValueError(f"{path}: holds tensors that are not a {kind}; choose another name")
+
+
+def write_file(
+    path: PathLike, kind: str, version: int, header: Any, tensors: Mapping[str, Tensor]
+) -> None:
+    check_replaceable(path, kind)
+    text = json.dumps(header, allow_nan=False)
+    copies = {name: _packed(tensor) for name, tensor in tensors.items()}
+    metadata = {
+        "format": f"meetsafe-{kind}",
+        "format_version": str(version),
+        "header": text,
+        "checksum": _checksum(text, copies),
+    }
+    write_atomically(path, save(copies, metadata))
+
+
+def read_file(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, Tensor]]:
+    """The header and tensors of a file of this kind, in this format version or an older one."""
+    if not Path(path).is_file():
+        raise ValueError(f"{path}: no such file; expected a {kind} file")
+    if Path(path).stat().st_size == 0:
+        raise ValueError(f"{path}: the file is empty")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != f"meetsafe-{kind}":
+                raise ValueError(f"{path}: a safetensors file, but not a MeetSafe {kind}")
+            written = metadata.get("format_version", "")
+            if not written.isdecimal() or int(written) > version:
+                raise ValueError(
+                    f"{path}: format version {written} is newer than this release reads "
+                    f"({version}); upgrade meetsafe"
+                )
+            # Clones let go of the mapped file, which may be replaced while they are in use.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{path}: cut short, or not a {kind} file: {first_line(error)}") from error
+    header = metadata.get("header", "")
+    if metadata.get("checksum") != _checksum(header, tensors):
+        raise ValueError(f"{path}: damaged: its contents do not match its checksum")
+    return json.loads(header), tensors
+
+
+class Part(nn.Module):
+    """A module that is rebuilt from its `kind`, its `settings` and its buffers.
+
+    `settings` names the attributes that the constructor takes back. Fitted tensors are buffers;
+    `fitted` names them, and they start empty because their shapes depend on the data.
+    """
+
+    kind: ClassVar[str]
+    settings: ClassVar[tuple[str, ...]] = ()
+    fitted: ClassVar[tuple[str, ...]] = ()
+    _kinds: ClassVar[dict[str, type["Part"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            Part._kinds[cls.kind] = cls
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in self.fitted:
+            self.register_buffer(name, torch.empty(0))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Files keep one memory layout, and a product in another would round differently.
+        super().__setattr__(name, value.contiguous() if name in self.fitted else value)
+
+    def describe(self) -> dict[str, Any]:
+        # An inherited kind would come back as the parent class.
+        if "kind" not in vars(type(self)):
+            raise ValueError(f"{type(self).__name__} needs a `kind` of its own to be saved")
+        return {"kind": self.kind, **{name: getattr(self, name) for name in self.settings}}
+
+    @classmethod
+    def rebuild(cls, description: Mapping[str, Any]) -> Self:
+        settings = dict(description)
+        part = cls._kinds.get(kind := settings.pop("kind"))
+        if part is None or not issubclass(part, cls):
+            raise ValueError(
+                f"it uses {kind!r}, which is unknown here; load its plugin, or upgrade"
+            )
+        return part(**settings)
+
+
+def restore_buffers(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> None:
+    """Like `load_state_dict`, but each buffer takes its stored shape and type."""
+    for path, owner in module.named_modules(prefix=prefix):
+        for name, _ in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(owner, name, tensors[f"{path}.{name}"])

@@ -1,0 +1,158 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import Wrapped, fit, write_folder
+from playwright.sync_api import sync_playwright
+
+import meetsafe
+from meetsafe import MeetSafeWarning
+from meetsafe.attacks.base import Attack
+from meetsafe.auditing import trials
+from meetsafe.auditing.trials import Effort
+from meetsafe.models import assets
+from meetsafe.models.model import Model
+
+HOSTILE = "<img src=x onerror=document.title='owned'>"
+BRIEF = {"norm": "linf", "eps": "24/255", "effort": "brief", "count": 16}
+
+pytestmark = pytest.mark.filterwarnings("ignore:gradients may be masked")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def brief_effort():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(trials.EFFORTS, "brief", Effort(16, 0.1))
+        yield
+
+
+@pytest.fixture(scope="module")
+def unseen(fashion):
+    return [part[-200:] for part in fashion]
+
+
+@pytest.fixture(scope="module")
+def report(clean, unseen, tmp_path_factory):
+    names = [f"{label}/{row}{HOSTILE}.png" for row, label in enumerate(unseen[1].tolist())]
+    write_folder(folder := tmp_path_factory.mktemp("unseen"), unseen[0], names)
+    guard = fit(Model(assets.model(), class_names=[HOSTILE] * 10), clean)
+    return meetsafe.audit(guard, folder, norm="linf", eps="24/255", effort="quick", count=32)
+
+
+def test_clean_figures_match_the_guard(report, guard, unseen):
+    verdict, clean = guard(unseen[0]), report.to_dict()["clean"]
+    assert clean["accuracy"]["count"] == (verdict.label == unseen[1]).sum()
+    assert (clean["false_alarms"]["count"], clean["false_alarms"]["total"]) == (
+        verdict.flagged.sum(),
+        200,
+    )
+
+
+def test_counts_add_up_and_the_headline_is_the_worst_case(report):
+    summary = json.loads(report.to_json())
+    for row in summary["attacks"]:
+        assert row["caught"]["total"] == row["success"]["count"]
+        assert row["evasion"]["count"] == row["success"]["count"] - row["caught"]["count"]
+        limit = summary["evasion"]["worst_case" if row["knows_guard"] else "unaware"]
+        assert row["evasion"]["count"] <= limit["count"]
+    counts = [point["worst_case"]["count"] for point in summary["curve"]]
+    assert counts == sorted(counts)
+    assert counts[0] < counts[-1] == report.evasion * 32
+
+
+def test_the_verdict_separates_the_two_attackers(report):
+    summary = report.to_dict()
+    assert summary["evasion"]["unaware"]["value"] < 0.5 < 0.8 < report.evasion
+    assert "does not know it, the guard holds" in summary["verdict"][0]
+    assert "knows it, the guard does not hold" in summary["verdict"][1]
+    assert not summary["masked_gradients"]
+
+
+def test_images_that_the_guard_has_seen_are_refused(guard, fashion):
+    images, labels = (torch.cat([part[:3], part[-50:]]) for part in fashion)
+    with pytest.raises(
+        ValueError, match=r"fitted on 3 of these images \(image 0, image 1, image 2"
+    ):
+        meetsafe.audit(guard, images, labels, **BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "failing"),
+    [
+        (
+            torch.Tensor.detach,
+            {"Gradients are not zero", "Square does not beat gradients on the model"},
+        ),
+        (lambda z: 1e4 * z, {"Gradients are not zero"}),
+        (lambda z: 2 * z.detach() - z, {"More budget does better on the model"}),
+    ],
+)
+def test_masked_gradients_are_noticed(model, clean, unseen, spoil, failing):
+    guard = fit(Wrapped(model, spoil), clean[:200])
+    with pytest.warns(MeetSafeWarning, match="robustness may be overstated"):
+        summary = meetsafe.audit(guard, *unseen, **BRIEF | {"eps": "40/255"}).to_dict()
+    assert failing <= {check["name"] for check in summary["checks"] if not check["passed"]}
+    assert "guard holds" not in " ".join(summary["verdict"])
+
+
+def test_an_interrupted_audit_resumes_without_repeating_work(guard, unseen, tmp_path, monkeypatch):
+    attempts, attempt, stop_at = [], Attack.attempt, None
+
+    def counted(attack, task):
+        if len(attempts) == stop_at:
+            raise KeyboardInterrupt
+        attempts.append(attack)
+        return attempt(attack, task)
+
+    def audit(**options):
+        attempts.clear()
+        return meetsafe.audit(
+            guard, *unseen, work_dir=tmp_path / "work", **BRIEF | options
+        ).to_dict()
+
+    monkeypatch.setattr(Attack, "attempt", counted)
+    expected, total, stop_at = audit(), len(attempts), 6
+    with pytest.raises(KeyboardInterrupt):
+        audit()
+    stop_at = 1
+    with pytest.raises(KeyboardInterrupt):
+        audit(seed=1)
+    assert attempts == [trials.Fgsm()]
+    stop_at = None
+    assert audit() == expected
+    assert len(attempts) == total - 6
+    assert len(list((tmp_path / "work").iterdir())) == 1
+
+
+def test_without_labels_accuracy_is_null(guard, unseen):
+    with pytest.warns(MeetSafeWarning, match="predictions stand in"):
+        summary = meetsafe.audit(guard, unseen[0], **BRIEF | {"norm": "l2", "eps": 1}).to_dict()
+    assert summary["clean"]["accuracy"]["value"] is None
+    assert "no labels" in summary["verdict"][-1]
+
+
+@pytest.mark.parametrize("wrong", [{"effort": "max"}, {"count": 0}, {"eps": None}, {"eps": 8}])
+def test_bad_settings_are_refused(guard, unseen, wrong):
+    with pytest.raises(ValueError, match=r"effort|count|eps|8/255"):
+        meetsafe.audit(guard, *unseen, **BRIEF | wrong)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+@pytest.mark.parametrize("width", [1200, 380])
+def test_the_page_in_chromium(report, tmp_path, width):
+    report.save(path := tmp_path / "report.html")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto(path.as_uri())
+        assert events == [path.as_uri()]
+        assert page.locator("#verdict p").all_inner_texts() == report.to_dict()["verdict"]
+        assert page.locator("#verdict").bounding_box()["y"] < 300
+        assert page.locator("#attacks th[scope=row]").count() == len(report.to_dict()["attacks"])
+        assert page.locator(".gallery article").count() >= 5
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator(".gallery article").first.inner_text().count(HOSTILE) == 3
