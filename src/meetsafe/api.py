@@ -316,6 +316,7 @@ def audit(
         seed: Decides which images, and random starts.
         exact: Search on the model itself, not on a faster copy.
         work_dir: A folder for finished parts, from which the same call resumes if interrupted.
+            They are removed when the report is saved.
         team: Processes that share the work, from `meetsafe.team.launched`.
     """
     settings = Settings(Budget.parse(norm, eps), effort, count, _checked_seed(seed), exact, certify)

@@ -107,9 +107,9 @@ def test_an_interrupted_audit_resumes_without_repeating_work(guard, unseen, tmp_
 
     def audit(**options):
         attempts.clear()
-        return meetsafe.audit(
-            guard, *unseen, work_dir=tmp_path / "work", **BRIEF | options
-        ).to_dict()
+        report = meetsafe.audit(guard, *unseen, work_dir=tmp_path / "work", **BRIEF | options)
+        report.save(tmp_path / "report.json")
+        return report.to_dict()
 
     monkeypatch.setattr(Attack, "attempt", counted)
     expected, total, stop_at = audit(), len(attempts), 6

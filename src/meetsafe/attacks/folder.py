@@ -15,10 +15,10 @@ from meetsafe.attacks.campaign import Campaign
 from meetsafe.data.folders import LABEL_FILE, MANIFEST
 from meetsafe.data.geometry import to_picture
 from meetsafe.data.sources import FileSource, Source
+from meetsafe.support.choices import IMAGE_FORMATS
 from meetsafe.support.feedback import warn
 from meetsafe.support.storage import write_atomically
 
-SUFFIXES = {"png": ".png", "jpeg": ".jpg"}
 JPEG_QUALITY = 95
 
 
@@ -43,7 +43,7 @@ def output_names(source: Source, suffix: str) -> list[Path]:
 
 def _entries(campaign: Campaign, folder: Path, form: str) -> Iterator[dict[str, Any]]:
     names, classifier = (
-        output_names(campaign.images.source, SUFFIXES[form]),
+        output_names(campaign.images.source, IMAGE_FORMATS[form]),
         campaign.objective.classifier,
     )
     for batch, result in campaign.batches():

@@ -1,31 +1,25 @@
-"""Every attack, by name."""
+"""Every attack, by name. The command line imports this file, so it must not import PyTorch."""
 
-from meetsafe.attacks.adaptive import Adaptive
-from meetsafe.attacks.apgd import Apgd
-from meetsafe.attacks.base import Attack
-from meetsafe.attacks.cw import CarliniWagner
-from meetsafe.attacks.ddn import Ddn
-from meetsafe.attacks.deepfool import DeepFool
-from meetsafe.attacks.fgsm import Fgsm
-from meetsafe.attacks.perc_al import PercAl
-from meetsafe.attacks.pgd import Pgd
-from meetsafe.attacks.shadow import Shadow
-from meetsafe.attacks.square import Square
+from typing import TYPE_CHECKING
+
 from meetsafe.support.registry import Registry
 
-ATTACKS: Registry[Attack] = Registry(
+if TYPE_CHECKING:
+    from meetsafe.attacks.base import Attack
+
+ATTACKS: "Registry[Attack]" = Registry(
     "attack",
     {
-        "fgsm": Fgsm,
-        "pgd": Pgd,
-        "apgd": Apgd,
-        "deepfool": DeepFool,
-        "ddn": Ddn,
-        "cw": CarliniWagner,
-        "perc-al": PercAl,
-        "shadow": Shadow,
-        "square": Square,
-        "adaptive": Adaptive,
+        "fgsm": "meetsafe.attacks.fgsm:Fgsm",
+        "pgd": "meetsafe.attacks.pgd:Pgd",
+        "apgd": "meetsafe.attacks.apgd:Apgd",
+        "deepfool": "meetsafe.attacks.deepfool:DeepFool",
+        "ddn": "meetsafe.attacks.ddn:Ddn",
+        "cw": "meetsafe.attacks.cw:CarliniWagner",
+        "perc-al": "meetsafe.attacks.perc_al:PercAl",
+        "shadow": "meetsafe.attacks.shadow:Shadow",
+        "square": "meetsafe.attacks.square:Square",
+        "adaptive": "meetsafe.attacks.adaptive:Adaptive",
     },
     may_be_zero=("queries", "targets"),
 )

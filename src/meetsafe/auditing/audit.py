@@ -124,6 +124,4 @@ def run_audit(
         names=[pictured.name(row) for row in pictured.rows],
         labels=labels[pictured.rows],
     )
-    report = Report(findings)
-    run.discard()
-    return report
+    return Report(findings, run)

@@ -1,4 +1,4 @@
-"""Work in cells that are stored as they finish, so that it can be resumed."""
+"""Resumable work. A job is split into parts ("cells"), and each is stored when it finishes."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from torch import Tensor
 from meetsafe import __version__
 from meetsafe.data.images import ImageSet
 from meetsafe.support.feedback import progress
-from meetsafe.support.storage import PathLike, read_file, write_file
+from meetsafe.support.storage import PathLike, check_writable, kind_of, read_file, write_file
 from meetsafe.team import Team
 
 KIND, VERSION = "cell", 1
@@ -23,36 +23,48 @@ Cell = dict[str, Tensor]
 
 
 class Run:
-    """A cell's file is named by a hash of all that decides its result: `shared` and its settings.
+    """The stored cells of one job.
 
-    With no folder, nothing is stored.
+    A cell's file is named by a hash of everything that affects its result, so a rerun finds it
+    again and a different job does not.
+
+    Args:
+        folder: Where to store cells. With None, nothing is stored.
+        shared: The settings that affect every cell.
+        seed: The seed from which each cell's own seed is derived.
+        team: The processes that share the work.
     """
 
     def __init__(
         self, folder: PathLike | None, shared: Mapping[str, Any], seed: int, team: Team
     ) -> None:
         self.folder = None if folder is None else Path(folder)
+        if self.folder is not None:
+            check_writable(self.folder)
         self.shared, self.seed = {"release": __version__, **shared}, seed
         self.team = team
-        self._files: list[Path] = []
+        self._files: set[Path] = set()
 
     def path_for(self, settings: Mapping[str, Any]) -> Path:
-        """Where the result of these settings is kept, be it a cell or a file of another kind."""
+        """The path for the result of these settings, which may be a cell, a model or a guard."""
         assert self.folder is not None
         name = _digest({**self.shared, **settings, "seed": self.seed})[:24]
         return self.folder / f"{name}.safetensors"
 
     def cell(self, settings: Mapping[str, Any], compute: Callable[[int], Cell]) -> Cell:
-        """The stored result, or that of `compute(seed)`, with a seed of this cell's own."""
+        """Return the stored result, or else store and return that of `compute(seed)`."""
         settings = {**settings, "seed": self.seed}
         seed = int(_digest(settings)[:15], 16)
         if self.folder is None:
             return compute(seed)
-        self._files.append(path := self.path_for(settings))
+        self._files.add(path := self.path_for(settings))
         # A missing or damaged cell is simply made again.
         with suppress(ValueError):
             return read_file(path, KIND, VERSION)[1]
         result = compute(seed)
+        if path.exists() and kind_of(path) != KIND:
+            # The hash in its name shows that it is a damaged cell, not a user's file.
+            path.unlink(missing_ok=True)
         write_file(path, KIND, VERSION, settings, result)
         return result
 
@@ -63,7 +75,7 @@ class Run:
         settings: Mapping[str, Any],
         compute: Callable[[ImageSet, int], Cell],
     ) -> Cell:
-        """A cell for each batch, shared among the team and joined."""
+        """Compute one cell for each batch, on all processes, and concatenate the results."""
         with progress(description, len(images)) as advance:
 
             def work(numbered: tuple[int, ImageSet]) -> Cell:
@@ -73,6 +85,8 @@ class Run:
                 return cell
 
             cells = self.team.share(work, list(enumerate(images.split())))
+        # Only the first process saves the report, so it must know every file to remove.
+        self._files.update(*self.team.gather(self._files))
         return {key: torch.cat([cell[key] for cell in cells]) for key in cells[0]}
 
     def discard(self) -> None:

@@ -4,10 +4,12 @@ from typing import Any
 import click
 
 import meetsafe
+from meetsafe.attacks.registry import ATTACKS
 from meetsafe.cli.options import (
     EPS_HELP,
     LOADING,
     MODEL_HELP,
+    RegistryOption,
     exact_option,
     given,
     model_options,
@@ -17,23 +19,23 @@ from meetsafe.cli.options import (
     sentinel_options,
     set_option,
 )
+from meetsafe.cli.settings import typed_settings
 from meetsafe.cli.terminal import ERROR_STATUS, Command, printable, say
-
-NAMES = "fgsm, pgd, apgd, deepfool, ddn, cw, perc-al, shadow, square or adaptive."
+from meetsafe.support.choices import IMAGE_FORMATS
 
 
 @click.command(cls=Command, epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
 @output_option("A new or empty folder.", folder=True, required=True)
-@click.option("--attack", "method", default="pgd", help=NAMES)
+@click.option("--attack", "method", cls=RegistryOption, registry=ATTACKS, default="pgd")
 @click.option("--norm", type=norm_choice, help="[default: the attack's usual one]")
 @click.option("--eps", help=f"{EPS_HELP} Least-norm attacks need none.")
 @click.option("--steps", type=int, help="[default: the attack's own]")
 @click.option("--target", help="The class to reach, by index or name.")
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
-@click.option("--format", "form", type=click.Choice(["png", "jpeg"]), default="png")
-@click.option("--key-known", is_flag=True, help="Search on the draws that will judge the result.")
+@click.option("--format", "form", type=click.Choice(list(IMAGE_FORMATS)), default="png")
+@click.option("--key-known", is_flag=True, help="Let the attack know the guard's random draws.")
 @set_option("attack", "confidence=5")
 @exact_option
 @model_options
@@ -64,6 +66,7 @@ def attack(
     from meetsafe.guard.file import KIND
     from meetsafe.support.storage import kind_of
 
+    settings = typed_settings(ATTACKS, method, settings)
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:
         loading = {name: options.pop(name) for name in LOADING if name != "model"}

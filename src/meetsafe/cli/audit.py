@@ -12,9 +12,9 @@ from meetsafe.cli.options import (
     norm_choice,
     output_option,
     seed_option,
-    writable,
 )
-from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
+from meetsafe.cli.terminal import SharedCommand, printable, results, results_lost, say, team
+from meetsafe.support.choices import EFFORTS
 
 
 @click.command(cls=SharedCommand)
@@ -24,15 +24,14 @@ from meetsafe.cli.terminal import SharedCommand, printable, results, say, team
 @click.option("--eps", required=True, help=EPS_HELP)
 @output_option("A report to write: .html, or .json.")
 @click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
-@click.option("--effort", type=click.Choice(["quick", "default", "thorough"]), default="default")
+@click.option("--effort", type=click.Choice(EFFORTS), default="default")
 @click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")
 @click.option("--certify", is_flag=True, help="Prove a bound too; needs a smoothed sentinel.")
 @click.option("--max-evasion", metavar="RATE", help="Exit with 1 if more evade than this, as 20%.")
 @click.option(
     "--work-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    callback=writable,
-    help="Where finished parts wait for a rerun.  [default: .meetsafe-audit, beside the report]",
+    help="Holds finished parts, for resuming.  [default: .meetsafe-audit, beside the report]",
 )
 @exact_option
 @guard_options
@@ -46,7 +45,7 @@ def audit(
     work_dir: Path | None,
     **options: Any,
 ) -> None:
-    """Attack a guard as hard as we can, and report what it is worth.
+    """Attack a guard, and report how many attacked images get past it.
 
     IMAGES is a folder or an .npz file of clean images that neither the guard nor the model has
     seen, with labels if you have them. After an interruption, the same command resumes.
@@ -55,13 +54,14 @@ def audit(
     Example:
       meetsafe audit guard.safetensors photos/ --norm linf --eps 4/255 -o report.html
     """
-    from meetsafe.auditing.report.snapshot import check_suffix
+    from meetsafe.auditing.report.snapshot import report_kind
     from meetsafe.auditing.report.text import print_report
     from meetsafe.guard.split import parse_share
+    from meetsafe.support.storage import check_replaceable
 
     limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
     if output is not None:
-        check_suffix(output)
+        check_replaceable(output, report_kind(output))
     loading = {name: options.pop(name) for name in LOADING} | {"exact": options["exact"]}
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
     report = meetsafe.audit(
@@ -69,13 +69,17 @@ def audit(
     )
     if not team().is_main:
         return
+    if output is not None:
+        report.save(output)
     if form == "json":
         say(report.to_json())
     else:
         print_report(report, results())
+    results().flush()
     if output is not None:
-        report.save(output)
         click.echo(f"Wrote {printable(output)}", err=True)
+    elif not results_lost():
+        report.discard_work()
     if limit is not None and report.evasion > limit:
         click.echo(f"Evasion of {report.evasion:.1%} is over the limit of {limit:.1%}.", err=True)
         raise click.exceptions.Exit(1)

@@ -28,6 +28,9 @@ def export(guard_file: Path, output: Path, images: Path | None, **options: Any) 
     Example:
       meetsafe export guard.safetensors -o guard.onnx
     """
+    from meetsafe.support.storage import check_replaceable
+
+    check_replaceable(output, "ONNX export")
     guard = meetsafe.load(guard_file, **options)
     meetsafe.export(guard, output, images)
     shape = ", ".join(map(str, guard.classifier.geometry.shape))

@@ -6,6 +6,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import (
     MODEL_HELP,
+    RegistryOption,
     exact_option,
     given,
     model_options,
@@ -14,7 +15,9 @@ from meetsafe.cli.options import (
     seed_option,
     set_option,
 )
+from meetsafe.cli.settings import typed_settings
 from meetsafe.cli.terminal import Command, printable, say
+from meetsafe.detection.registry import DETECTORS
 
 
 @click.command(cls=Command, epilog=MODEL_HELP)
@@ -22,13 +25,8 @@ from meetsafe.cli.terminal import Command, printable, say
 @click.argument("clean", type=click.Path(exists=True, path_type=Path))
 @output_option("The guard file to write.", required=True)
 @click.option("--alarm-rate", default="5%", help="The share of clean images that may be flagged.")
-@click.option(
-    "--detector",
-    default="default",
-    help="Or meetsafe, bayes, lrd, lof, lrd-brisque, squeezing, whitening, kde-bu, lid, "
-    "mahalanobis, i-defender, exm or brisque-svm.",
-)
-@click.option("--layer", multiple=True, help="A layer to tap, or several to choose from.")
+@click.option("--detector", cls=RegistryOption, registry=DETECTORS, default="default")
+@click.option("--layer", multiple=True, help="A layer for the detector to read. May be repeated.")
 @set_option("detector", "components=16")
 @new_sentinel_options
 @click.option("--smoothing", type=float, help="Noise for the sentinel.  [default: as hardened]")
@@ -49,6 +47,7 @@ def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **optio
     from meetsafe.support.storage import check_replaceable
 
     check_replaceable(output, KIND)
+    settings = typed_settings(DETECTORS, options["detector"], settings)
     guard = meetsafe.fit(model, clean, verbose=False, **given(options) | settings)
     guard.save(output)
     say(guard.summary())

@@ -33,15 +33,21 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 @model_options
 @seed_option
 def harden(model: str, clean: Path, output: Path, **options: Any) -> None:
-    """Train a sentinel, with which a guard resists an attacker who knows it.
+    """Train a sentinel: a robust model that backs up a guard.
+
+    A guard needs one to resist an attacker who knows how the guard works.
 
     CLEAN is a folder or an .npz file with as many images as you have; MODEL's training images will
-    do. MODEL labels them, and is left as it is. After a kill, the same command resumes.
+    do. MODEL labels them, and is left as it is. Rerun the command to resume it.
 
     \b
     Example:
       meetsafe harden net.py:build train/ --norm l2 --eps 0.5 --time 1h -o sentinel.safetensors
       meetsafe fit net.py:build clean/ --sentinel sentinel.safetensors -o guard.safetensors
     """
+    from meetsafe.models.checkpoints import KIND
+    from meetsafe.support.storage import check_replaceable
+
+    check_replaceable(output, KIND)
     say(repr(meetsafe.harden(model, clean, output, team=team(), **given(options))))
     say(f"Wrote {printable(output)}; give it to `meetsafe fit` with --sentinel")

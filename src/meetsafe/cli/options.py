@@ -1,12 +1,12 @@
 """Options that several commands share."""
 
-import json
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from meetsafe.support.choices import NORMS, SPACES
 
 Decorator = Callable[[Any], Any]
 
@@ -31,7 +31,9 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
     try:
         return None if text is None else [float(n) for n in text.strip("[]()").split(",")]
     except ValueError:
-        raise click.BadParameter("write one number, or one a channel: 0.485,0.456,0.406") from None
+        raise click.BadParameter(
+            "write one number, or one per channel: 0.485,0.456,0.406"
+        ) from None
 
 
 def parse_size(
@@ -46,27 +48,26 @@ def parse_size(
         raise click.BadParameter("write 224, or height and width as 224x320") from None
 
 
-def _settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def _settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     settings = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"write NAME=VALUE, not {pair!r}")
-        try:
-            value = json.loads(text.lower())
-        except ValueError:
-            value = text
-        settings[name.replace("-", "_")] = value
+        settings[name.replace("-", "_")] = text
     return settings
 
 
-def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    """Refuse an output that cannot be written before the work, not after it."""
-    if path is not None:
-        nearest = next(folder for folder in path.absolute().parents if folder.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise click.BadParameter(f"cannot write in {nearest}")
-    return path
+class RegistryOption(click.Option):
+    """Lists a registry's names when help is shown, by which time plugins have added theirs."""
+
+    def __init__(self, *args: Any, registry: Iterable[str], **settings: Any) -> None:
+        super().__init__(*args, metavar="NAME", **settings)
+        self._registry = registry
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        self.help = f"One of {', '.join(self._registry)}."
+        return super().get_help_record(ctx)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +76,15 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def output_option(text: str, *, folder: bool = False, **settings: Any) -> Decorator:
+    """The -o option, which refuses a place that cannot be written before any work is done."""
+
+    def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+        from meetsafe.support.storage import check_writable
+
+        if path is not None:
+            check_writable(path if folder else path.parent)
+        return path
+
     kind = click.Path(file_okay=not folder, dir_okay=folder, path_type=Path)
     return click.option("-o", "--output", type=kind, callback=writable, help=text, **settings)
 
@@ -94,7 +104,7 @@ size_option = click.option(
 )
 space_option = click.option(
     "--space",
-    type=click.Choice(["auto", "pixel", "normalised"]),
+    type=click.Choice(SPACES),
     default="auto",
     help="Where the l2 radius is measured; auto is normalised for colour.",
 )
@@ -107,7 +117,7 @@ data_dir_option = click.option(
 loading_options = _together(
     click.option("--weights", type=Path, metavar="FILE", help="Weights to load into the model."),
     device_option,
-    click.option("--batch-size", type=int, help="Images a pass.  [default: by image size]"),
+    click.option("--batch-size", type=int, help="Images in a batch.  [default: by size]"),
 )
 normalising_options = _together(
     click.option("--mean", callback=_numbers, help="For a model that takes normalised input."),
@@ -118,7 +128,7 @@ sentinel_weights_option = click.option(
     "--sentinel-weights", type=Path, metavar="FILE", help="Weights to load into the sentinel."
 )
 new_sentinel_options = _together(
-    click.option("--sentinel", metavar="MODEL", help="A robust companion, as from `harden`."),
+    click.option("--sentinel", metavar="MODEL", help="A robust second model, from `harden`."),
     sentinel_weights_option,
     click.option("--sentinel-mean", callback=_numbers, help="As --mean, for the sentinel."),
     click.option("--sentinel-std", callback=_numbers, help="As --std, for the sentinel."),
@@ -137,8 +147,8 @@ LOADING = ("model", "weights", "device", "batch_size", "sentinel", "sentinel_wei
 exact_option = click.option(
     "--exact", is_flag=True, help="Run the model itself, not a faster copy."
 )
-norm_choice = click.Choice(["linf", "l2"], case_sensitive=False)
+norm_choice = click.Choice(list(NORMS), case_sensitive=False)
 EPS_HELP = "The budget in [0, 1] pixel units, such as 8/255 or 0.5."
 seed_option = click.option(
-    "--seed", type=click.IntRange(0), default=0, help="Decides every random draw."
+    "--seed", type=click.IntRange(0), default=0, help="The seed of all random numbers."
 )

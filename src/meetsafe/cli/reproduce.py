@@ -10,13 +10,14 @@ from meetsafe.cli.options import (
     space_option,
 )
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
+from meetsafe.support.choices import SCALES
 
 
 @click.command(cls=SharedCommand)
 @click.argument("paper", type=click.Choice(["meetsafe", "bayesian-layers"]))
 @click.option(
     "--scale",
-    type=click.Choice(["smoke", "small", "paper"]),
+    type=click.Choice(SCALES),
     default="small",
     help="smoke needs no data; small is for two cores; paper has the exact settings, for GPUs.",
 )
@@ -34,10 +35,10 @@ def reproduce(
     device: str | None,
     seed: int,
 ) -> None:
-    """Rerun a paper, and set our figures beside its own.
+    """Rerun a paper's experiments, and compare the results with the published ones.
 
-    Finished cells are kept, so the same command resumes, and in the MeetSafe paper's tables a
-    detector or attack added with --plugin costs only its own cells.
+    Finished results are kept, so the same command resumes. For the MeetSafe paper, adding a
+    detector or an attack with --plugin computes only the results that are new.
 
     \b
     Examples:

@@ -10,11 +10,11 @@ import click
 import meetsafe
 from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.rows import WRITERS, Row
-from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, team
+from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_lost, team
 
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
-    """Files share batches. A folder or an archive that fails is one error among the rows."""
+    """Yield a row for each image, and one error row for a folder or archive that fails."""
     from meetsafe.data.sources import holds_many
     from meetsafe.guard.drift import Drift
 
@@ -54,6 +54,8 @@ def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) 
             # Clear the progress bar's line; it is drawn again below the row.
             stream.write("\r\x1b[2K")
         write(row)
+        if results_lost():
+            raise click.exceptions.Exit(ERROR_STATUS)
     stream.flush()
     if not team().is_main:
         return

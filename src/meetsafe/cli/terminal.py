@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from meetsafe.cli.streams import tolerant_streams, write_error
 from meetsafe.support.feedback import Advance, MeetSafeWarning, no_display, progress_display
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ ERROR_STATUS = 2
 
 
 def printable(text: object) -> str:
-    """Text with control characters written out, so that a file name cannot steer the terminal."""
+    """Escape control characters, so that a file name cannot send commands to the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -28,6 +29,11 @@ def results() -> TextIO:
     """The real standard output."""
     stream: TextIO = click.get_current_context().meta["results"]
     return stream
+
+
+def results_lost() -> bool:
+    """Whether writing to standard output has failed, as it does once `head` has had enough."""
+    return write_error(results()) is not None
 
 
 def say(text: str) -> None:
@@ -54,7 +60,7 @@ def _bar(description: str, total: int | None) -> Iterator[Advance]:
         task = bars.add_task(description, total=total)
 
         def advance(amount: int) -> None:
-            # A rank counts the others' work as equal to its own, which can overshoot.
+            # Each process assumes that the others did as much as it did, which can overshoot.
             done = bars.tasks[0].completed + amount
             bars.update(task, completed=min(done, total or done))
 
@@ -68,6 +74,17 @@ class Commands(click.Group):
         settings = {"help_option_names": ["-h", "--help"], "show_default": True}
         super().__init__(*args, context_settings=settings | {"max_content_width": 100}, **kwargs)
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with tolerant_streams():
+            try:
+                return super().main(*args, **kwargs)
+            finally:
+                print(end="", flush=True)
+                if error := write_error(sys.stdout):
+                    if not isinstance(error, BrokenPipeError):
+                        click.echo(f"Error: cannot write the results: {error}", err=True)
+                    sys.exit(ERROR_STATUS)
+
     def invoke(self, ctx: click.Context) -> Any:
         ctx.meta["results"] = sys.stdout
         display = progress_display.set(_bar)
@@ -80,9 +97,6 @@ class Commands(click.Group):
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit):
             raise
-        except BrokenPipeError:
-            # Python would otherwise complain as it flushes on exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (ValueError, OSError) as error:
             click.echo(f"Error: {printable(error)}", err=True)
         except KeyboardInterrupt:
@@ -103,7 +117,7 @@ class Command(click.Command):
 
 
 class SharedCommand(Command):
-    """Runs on every process that `torchrun` started. Only the first one speaks."""
+    """Runs on every process that `torchrun` started. Only the first one prints."""
 
     def invoke(self, ctx: click.Context) -> Any:
         from meetsafe.team import launched

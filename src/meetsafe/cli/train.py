@@ -14,17 +14,18 @@ from meetsafe.cli.options import (
     space_option,
 )
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
+from meetsafe.support import choices
 
 LOADING = ("weights", "mean", "std", "size", "device")
 
 
-@click.command(cls=SharedCommand)
+@click.command(cls=SharedCommand, epilog=f"Published data sets: {', '.join(choices.DATA_SETS)}.")
 @click.argument("data")
 @output_option("The checkpoint to write, or to resume.", required=True)
 @click.option(
     "--arch",
     "architecture",
-    type=click.Choice(["resnet50", "resnet18", "vgg13", "vgg16", "vgg19"]),
+    type=click.Choice(choices.ARCHITECTURES),
     default="resnet50",
 )
 @click.option("--width", default=1.0, help="Scales the channels of every layer.")
@@ -32,12 +33,12 @@ LOADING = ("weights", "mean", "std", "size", "device")
 @click.option("--weights", type=Path, metavar="FILE", help="Weights to load into that model.")
 @normalising_options
 @click.option("--bayesian", metavar="LAYERS", help="Make Bayesian: last, all, or NAME,NAME.")
-@click.option("--posterior", type=click.Choice(["mean-field", "mnf"]), default="mean-field")
-@click.option("--prior", type=click.Choice(["gaussian", "cauchy", "gumbel"]), default="gaussian")
+@click.option("--posterior", type=click.Choice(choices.POSTERIORS), default="mean-field")
+@click.option("--prior", type=click.Choice(choices.PRIORS), default="gaussian")
 @click.option("--deviation-speed", default=1.0, help="Scales the rate for weights' deviations.")
 @click.option(
     "--regime",
-    type=click.Choice(["plain", "al", "rce"], case_sensitive=False),
+    type=click.Choice(choices.REGIMES, case_sensitive=False),
     default="plain",
     help="Cross-entropy, adversarial learning or reverse cross-entropy.",
 )
@@ -45,7 +46,7 @@ LOADING = ("weights", "mean", "std", "size", "device")
 @click.option("--batch-size", default=256, help="Over all processes.")
 @click.option(
     "--optimiser",
-    type=click.Choice(["sgd", "adamw"]),
+    type=click.Choice(choices.OPTIMISERS),
     default="sgd",
     help="adamw does far better on short schedules, above all with rce.",
 )
@@ -74,8 +75,8 @@ def train(
 ) -> None:
     """Train a classifier, for use as any command's MODEL.
 
-    DATA is mnist, fashion-mnist, cifar10, stl10 or tiny-imagenet, or your own labelled folder or
-    .npz file. After a kill, the same command resumes.
+    DATA is your own labelled folder or .npz file, or one of the published data sets listed below.
+    After an interruption, the same command resumes.
 
     The defaults shown are the MeetSafe paper's. With --bayesian they are 30 epochs of AdamW at
     0.001 in batches of 64 with no decay, and with --from 2 such epochs at 0.0001.

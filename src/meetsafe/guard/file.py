@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.detection.base import Detector
+from meetsafe.detection.registry import DETECTORS
 from meetsafe.guard.calibration import Calibration
 from meetsafe.models.classifier import Classifier
 from meetsafe.models.classifier.identity import fingerprint
@@ -70,6 +71,8 @@ def write_guard(path: PathLike, contents: Contents) -> None:
 
 def read_guard(path: PathLike, model: Given, sentinel: Given | None = None) -> Contents:
     header, tensors = read_file(path, KIND, VERSION)
+    # A signal or head can be rebuilt only once its module has been imported.
+    DETECTORS.import_all()
     try:
         detector = Detector.rebuild(header["detector"])
         restore_buffers(detector, tensors, "detector")

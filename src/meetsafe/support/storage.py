@@ -1,10 +1,14 @@
-"""Versioned safetensors files, and the fitted parts that are kept in them."""
+"""Writing files without losing any, and our versioned safetensors format."""
 
 import hashlib
 import json
+import mmap
 import os
+import re
 import secrets
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,6 +20,24 @@ from torch import Tensor, nn
 from meetsafe.support.feedback import first_line
 
 PathLike = str | os.PathLike[str]
+
+_HTML = rb"\A<!doctype html>"
+_JSON = rb'\A\{\s*"format_version":\s*\d+,\s*"release":'
+# How to recognise each kind of output that is not a safetensors file: all patterns must be found.
+# They must go on matching what earlier releases wrote.
+SIGNATURES = {
+    # Keys of the graph's metadata, with the protobuf tags and lengths around them.
+    "ONNX export": (rb"\A\x08", rb"\n\x0aalarm_rate\x12", rb"\n\x0bclass_names\x12"),
+    "HTML report": (_HTML, rb"<small>MeetSafe \S+ \S+ effort "),
+    "JSON report": (_JSON, rb'"evasion":'),
+    "HTML reproduction": (_HTML, rb"<small>MeetSafe \S+ \S+ seed "),
+    "JSON reproduction": (_JSON, rb'"departures":'),
+    "Markdown reproduction": (rb"\A### ", rb"### (Misses by grey-box|Do Bayesian layers detect)"),
+    # A Software entry that names us, or Matplotlib's on a picture of 1188 by 726 pixels.
+    "demo picture": (
+        rb"(?s)\A\x89PNG.{0,99}(Software\0MeetSafe|IHDR\0\0\x04\xa4\0\0\x02\xd6.{17}Software\0Matp)",
+    ),
+}
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
@@ -55,7 +77,7 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def kind_of(path: PathLike) -> str | None:
-    """Our kind of file; "" for other safetensors files, and None for anything else."""
+    """The kind of a safetensors file of ours, "" for another's, and None for anything else."""
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
         return None
     try:
@@ -65,16 +87,67 @@ def kind_of(path: PathLike) -> str | None:
         return None
 
 
+def _is_of_kind(path: Path, kind: str) -> bool:
+    if kind not in SIGNATURES:
+        return kind_of(path) == kind
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return all(re.search(pattern, content) for pattern in SIGNATURES[kind])
+
+
+def check_writable(folder: PathLike) -> None:
+    """Raise ValueError unless files can be written in this folder, which need not exist yet."""
+    # Unlike Path.resolve, this does not raise on a loop of links.
+    target = Path(os.path.realpath(folder))
+    nearest = next(filter(os.path.lexists, [target, *target.parents]))
+    try:
+        # Permission bits do not show everything: the disk may be read-only, for example.
+        tempfile.TemporaryFile(dir=nearest).close()
+        for name in target.relative_to(nearest).parts:
+            # Looking a name up fails in another way if it is too long.
+            with suppress(FileNotFoundError):
+                (nearest / name).stat()
+    except OSError as error:
+        raise ValueError(f"cannot write in {folder}: {error.strerror}") from error
+
+
 def check_replaceable(path: PathLike, kind: str) -> None:
-    """Refuse to write over another kind of safetensors file: it may be the model's weights."""
-    if kind_of(path) not in {None, kind}:
-        raise ValueError(f"{path}: holds tensors that are not a {kind}; choose another name")
+    """Check that an output can be written without destroying anything else.
+
+    Call this before long work. `write_output` and `write_file` check again as they write.
+
+    Args:
+        path: The output. It may be missing, empty, or an earlier output of the same kind.
+        kind: A key of `SIGNATURES`, or a kind of safetensors file such as "guard".
+
+    Raises:
+        ValueError: Something else is at the path, or the path cannot be written.
+    """
+    target = Path(os.path.realpath(path))
+    check_writable(target.parent)
+    try:
+        is_empty = target.stat().st_size == 0
+        if target.is_file() and (is_empty or _is_of_kind(target, kind)):
+            return
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise ValueError(f"{path}: cannot be written: {error.strerror}") from error
+    raise ValueError(
+        f"{path}: exists, and is not a MeetSafe {kind}, so it will not be replaced; "
+        "choose another name, or remove it"
+    )
+
+
+def write_output(path: PathLike, kind: str, content: bytes) -> None:
+    """Write a file atomically, if `check_replaceable` allows it."""
+    check_replaceable(path, kind)
+    write_atomically(path, content)
 
 
 def write_file(
     path: PathLike, kind: str, version: int, header: Any, tensors: Mapping[str, Tensor]
 ) -> None:
-    check_replaceable(path, kind)
+    """Write tensors and a JSON header as a safetensors file of this kind, with a checksum."""
     text = json.dumps(header, allow_nan=False)
     copies = {name: _packed(tensor) for name, tensor in tensors.items()}
     metadata = {
@@ -83,7 +156,7 @@ def write_file(
         "header": text,
         "checksum": _checksum(text, copies),
     }
-    write_atomically(path, save(copies, metadata))
+    write_output(path, kind, save(copies, metadata))
 
 
 def read_file(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, Tensor]]:
@@ -103,7 +176,7 @@ def read_file(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, T
                     f"{path}: format version {written} is newer than this release reads "
                     f"({version}); upgrade meetsafe"
                 )
-            # Clones let go of the mapped file, which may be replaced while they are in use.
+            # Copy tensors out of the mapped file, which may be replaced while they are in use.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise ValueError(f"{path}: cut short, or not a {kind} file: {first_line(error)}") from error

@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from meetsafe.auditing.findings import Findings
-from meetsafe.support.storage import PathLike, write_atomically
+from meetsafe.auditing.runs import Run
+from meetsafe.support.storage import PathLike, write_output
+
+KINDS = {".html": "HTML report", ".htm": "HTML report", ".json": "JSON report"}
 
 
-def check_suffix(path: PathLike) -> str:
-    if (suffix := Path(path).suffix.lower()) not in {".html", ".htm", ".json"}:
+def report_kind(path: PathLike) -> str:
+    """The kind of report that a file's suffix asks for."""
+    if (suffix := Path(path).suffix.lower()) not in KINDS:
         raise ValueError(f"{path}: a report's name must end in .html or .json")
-    return suffix
+    return KINDS[suffix]
 
 
 class Report:
     """What `meetsafe.audit` returns. Printing it gives the verdict."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings, self._summary = findings, findings.summary()
+    def __init__(self, findings: Findings, run: Run) -> None:
+        self._findings, self._summary, self._run = findings, findings.summary(), run
 
     @property
     def evasion(self) -> float:
@@ -42,6 +46,11 @@ class Report:
         return render(self._findings, self._summary)
 
     def save(self, path: PathLike) -> None:
-        """Write HTML or JSON, as the suffix says."""
-        text = self.to_json() if check_suffix(path) == ".json" else self.to_html()
-        write_atomically(path, text.encode(errors="backslashreplace"))
+        """Write HTML or JSON, as the suffix says, and then remove the audit's finished parts."""
+        text = self.to_json() if (kind := report_kind(path)) == KINDS[".json"] else self.to_html()
+        write_output(path, kind, text.encode(errors="backslashreplace"))
+        self.discard_work()
+
+    def discard_work(self) -> None:
+        """Remove the finished parts that the audit kept in its `work_dir`."""
+        self._run.discard()
