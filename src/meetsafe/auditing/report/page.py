@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from meetsafe.auditing import figures
 from meetsafe.auditing.findings import Findings
+from meetsafe.auditing.report import figures
 from meetsafe.auditing.report.charts import data_url, rendered
 from meetsafe.data.geometry import to_picture
 
