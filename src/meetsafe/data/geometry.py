@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from meetsafe.ops.squeezers import to_bytes
+from meetsafe.ops.squeezers import from_levels, to_bytes
 
 MAX_PIXELS = 80_000_000
 
@@ -31,7 +31,7 @@ def to_pixels(picture: Image.Image) -> Tensor:
 
 
 def to_float(pixels: Tensor) -> Tensor:
-    scaled = pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+    scaled = from_levels(pixels) if pixels.dtype == torch.uint8 else pixels.float()
     return scaled.contiguous()
 
 

@@ -113,13 +113,12 @@ class ImageSet:
 
     def _batch(self, rows: Rows, read: Iterable[Tensor | str]) -> Batch:
         pixels, errors = torch.zeros(len(rows), *self.geometry.shape), {}
-        scales = [1] * len(rows)
         for position, image in enumerate(read):
             if isinstance(image, str):
                 errors[position] = image
             else:
-                pixels[position], scales[position] = image, 255 if image.dtype == torch.uint8 else 1
-        return Batch(rows, pixels.div_(pixels.new_tensor(scales).view(-1, 1, 1, 1)), errors)
+                pixels[position] = to_float(image)
+        return Batch(rows, pixels, errors)
 
 
 def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:

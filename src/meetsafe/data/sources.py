@@ -19,6 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 from meetsafe.data.arrays import Array, as_batch, as_tensor
 from meetsafe.data.decode import decoded
 from meetsafe.data.folders import find_images
+from meetsafe.ops.squeezers import from_levels, to_bytes
 from meetsafe.support.feedback import first_line
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values")
@@ -187,8 +188,8 @@ def _compact(pixels: Tensor) -> Tensor:
     """The same values as bytes, if they are all on the 8-bit grid."""
     if pixels.dtype == torch.uint8:
         return pixels
-    as_bytes = (pixels * 255).round().to(torch.uint8)
-    return as_bytes if torch.equal(as_bytes / 255, pixels) else pixels.float()
+    as_bytes = to_bytes(pixels)
+    return as_bytes if torch.equal(from_levels(as_bytes), pixels) else pixels.float()
 
 
 def _split_item(item: Any) -> tuple[Any, Any]:

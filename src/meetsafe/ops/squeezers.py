@@ -14,10 +14,17 @@ def straight_through(exact: Tensor, surrogate: Tensor) -> Tensor:
     return exact.detach() + (surrogate - surrogate.detach())
 
 
+def from_levels(levels: Tensor, top: int = LEVELS) -> Tensor:
+    """Grey levels from 0 to `top` as floats in [0, 1], with the same bits on every device."""
+    levels = levels if levels.is_floating_point() else levels.float()
+    # CUDA divides by a Python number by multiplying with its inverse, which rounds differently.
+    return levels / levels.new_full((), top)
+
+
 def reduce_bits(images: Tensor, bits: int = 8) -> Tensor:
     """Round to `bits` a channel. The gradient is the identity's."""
     top = 2**bits - 1
-    return straight_through((images.detach() * top).round_().div_(top), images)
+    return straight_through(from_levels((images.detach() * top).round_(), top), images)
 
 
 def to_bytes(images: Tensor) -> Tensor:
