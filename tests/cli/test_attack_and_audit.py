@@ -1,9 +1,13 @@
 import json
+import shutil
 
 import pytest
 from helpers import write_folder
 
 from meetsafe.auditing import trials
+from meetsafe.data.folders import find_images
+from meetsafe.data.label_file import read_label_file
+from meetsafe.support.storage import write_atomically
 
 NAMES = ["a.png", "a.JPG", "b.jpeg", "deep/er/c.png", "=d.png", "e.png"]
 
@@ -83,3 +87,76 @@ def test_max_evasion_gates_a_release(command, model_name, guard_file, folder, mo
     assert "Wrong and accepted" in passed.stdout
     assert not (folder / ".meetsafe-audit").exists()
     assert command(*words, "-o", folder / "r.pdf").exit_code == 2
+
+
+def contents_of(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def interrupted(command, model_name, folder, monkeypatch):
+    """Interrupt an attack as it writes its fourth image. This returns the command, up to -o."""
+    words = ["attack", model_name, folder, "--attack=fgsm", "--eps=8/255", "--batch-size=2", "-o"]
+
+    def start(output):
+        def write(path, content):
+            if len(list(output.rglob("*.png"))) == 3:
+                raise KeyboardInterrupt
+            write_atomically(path, content)
+
+        with monkeypatch.context() as patch:
+            patch.setattr("meetsafe.attacks.folder.write_atomically", write)
+            assert command(*words, output).exit_code == 2
+        return words
+
+    return start
+
+
+@pytest.mark.parametrize("place", ["out", "in/out"])
+def test_an_interrupted_attack_is_accounted_for_and_can_be_rerun(
+    command, interrupted, tmp_path, place
+):
+    words = interrupted(output := tmp_path / place)
+    manifest = json.loads((output / "manifest.json").read_text())
+    images = sorted(output.rglob("*.png"))
+    assert not manifest["complete"]
+    assert {output / entry["file"] for entry in manifest["images"]} >= set(images)
+    assert len(read_label_file(output / "labels.csv", images)) == 3
+    # What a full disk and a kill leave behind, and a file of the user's.
+    (output / "manifest.json").write_bytes((output / "manifest.json").read_bytes()[:-20])
+    (output / ".0123456789abcdef.partial").touch()
+    (output / "notes.txt").write_text("mine")
+    assert command(*words, output).exit_code == 0
+    assert "not empty" in command(*words, output).stderr
+    rerun = contents_of(output)
+    shutil.rmtree(output)
+    command(*words, output)
+    assert rerun == contents_of(output) | {"notes.txt": b"mine"}
+
+
+def test_a_rerun_keeps_changed_files_and_its_own_inputs(command, interrupted, tmp_path):
+    words = interrupted(output := tmp_path / "out")
+    before = contents_of(output)
+    assert command(*words[:2], output, *words[3:], output).exit_code == 2
+    assert contents_of(output) == before
+    (output / "a.png").write_text("mine")
+    assert "would replace a.png" in command(*words, output).stderr
+    assert (output / "a.png").read_text() == "mine"
+
+
+def test_awkward_names_give_labels_that_can_be_read_back(command, model_name, correct, tmp_path):
+    names = ["x" * 251 + ".jpg", "x" * 251 + ".png", "写" * 83 + "x.jpeg", "a\nb.png", "a%0Ab.png"]
+    names += ["caf\udce9.png", "d\r/\u2028.png", "a\\b.png", "a/b.png", "f.png/g.png", "f.jpg"]
+    names += ["\u00e9.png", "e\u0301.png", ' "q",.png']
+    paths = write_folder(tmp_path / "in", correct[0][: len(names) + 1], [*names, "bare.png"])
+    paths[-1].rename(paths[-1].with_name("y" * 253))
+    output = tmp_path / "out"
+    result = command("attack", model_name, tmp_path / "in", "-o", output, "--eps=1/255")
+    entries = entries_in(output)
+    files = [output / entry["file"] for entry in entries]
+    assert result.exit_code == 0
+    assert len(set(files)) == len(names) + 1
+    assert set(files) == set(find_images(output)) >= {output / "a%0Ab.png", output / names[1]}
+    assert {entry["source"] for entry in entries} > set(map(str, paths[:-1]))
+    labels = read_label_file(output / "labels.csv", files)
+    assert labels == [str(entry["true_label"]) for entry in entries]

@@ -1,73 +1,118 @@
-"""Writing attacked images as files, and judging the files."""
+"""Writing attacked images to a folder, with a manifest and their true labels.
+
+Each image is listed in the manifest, with its checksum, before it is written. So however a run
+ends, the manifest accounts for every image, and a rerun can tell them from the user's files.
+"""
 
 import csv
+import hashlib
 import io
 import json
-from collections import Counter
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meetsafe.attacks.campaign import Campaign
+from meetsafe.attacks.file_names import output_names
 from meetsafe.data.folders import LABEL_FILE, MANIFEST
 from meetsafe.data.geometry import to_picture
-from meetsafe.data.sources import FileSource, Source
+from meetsafe.data.sources import Uploads
 from meetsafe.support.choices import IMAGE_FORMATS
-from meetsafe.support.feedback import warn
-from meetsafe.support.storage import write_atomically
+from meetsafe.support.feedback import short_list, warn
+from meetsafe.support.storage import PARTIAL_FILES, write_atomically
+
+Entry = dict[str, Any]
 
 JPEG_QUALITY = 95
+UNFINISHED = {"format": "meetsafe-attack", "complete": False}
+# An unfinished manifest has one entry on each line, and new entries are written over this ending.
+ENDING = b"\n]}"
 
 
-def output_names(source: Source, suffix: str) -> list[Path]:
-    """Each image's relative name with the new suffix. Clashing names keep the old one too."""
-    if not isinstance(source, FileSource):
-        return [Path(f"{row:0{len(str(len(source)))}}{suffix}") for row in range(len(source))]
-    folder = source.folder
-    names = [path.relative_to(folder) if folder else Path(path.name) for path in source.paths]
-    wanted = Counter(str(name.with_suffix(suffix)).casefold() for name in names)
-    taken: set[str] = set()
-    for row, name in sorted(enumerate(names), key=lambda pair: pair[1].suffix != suffix):
-        new = name.with_suffix(suffix)
-        if name.suffix != suffix and wanted[str(new).casefold()] > 1:
-            new = name.with_name(name.name + suffix)
-        while str(new).casefold() in taken:
-            new = new.with_name(new.name + suffix)
-        taken.add(str(new).casefold())
-        names[row] = new
-    return names
+def _start_manifest(folder: Path, about: Entry) -> None:
+    opening = json.dumps(UNFINISHED | about | {"images": []}, allow_nan=False).removesuffix("]}")
+    write_atomically(folder / MANIFEST, opening.encode() + ENDING)
 
 
-def _entries(campaign: Campaign, folder: Path, form: str) -> Iterator[dict[str, Any]]:
-    names, classifier = (
-        output_names(campaign.images.source, IMAGE_FORMATS[form]),
-        campaign.objective.classifier,
-    )
+def _extend_manifest(folder: Path, entry: Entry, *, is_first: bool) -> None:
+    line = ("\n" if is_first else ",\n") + json.dumps(entry, allow_nan=False)
+    with (folder / MANIFEST).open("r+b") as file:
+        file.seek(-len(ENDING), os.SEEK_END)
+        file.write(line.encode() + ENDING)
+
+
+def _unfinished_entries(folder: Path) -> list[Entry] | None:
+    """The entries of an interrupted run in this folder, or None if there was no such run."""
+    content = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else b""
+    if not content.startswith(json.dumps(UNFINISHED).removesuffix("}").encode()):
+        return None
+    entries = []
+    # A full disk may have cut the last line short, so each is read by itself.
+    for line in content.splitlines()[1:]:
+        with suppress(ValueError):
+            entries.append(json.loads(line.rstrip(b",")))
+    return entries
+
+
+def prepare_folder(folder: Path, inputs: Path) -> None:
+    """Check that the output folder is new or empty, or remove what an interrupted run wrote there.
+
+    Raises:
+        ValueError: The folder holds something other than an interrupted run, or holds the inputs.
+    """
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    entries = _unfinished_entries(folder)
+    if entries is None or inputs.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"{folder}: is not empty; choose a new folder, so that nothing is lost")
+    checksums = {folder / entry["file"]: entry["sha256"] for entry in entries if "file" in entry}
+    for path in list(folder.rglob("*")):
+        is_listed = path in checksums and path.is_file()
+        if path.match(PARTIAL_FILES) or (
+            is_listed and _sha256(path.read_bytes()) == checksums[path]
+        ):
+            path.unlink()
+            with suppress(OSError):
+                # This stops at the first folder that is not empty: the manifest's, at the latest.
+                os.removedirs(path.parent)
+    (folder / LABEL_FILE).unlink(missing_ok=True)
+    _start_manifest(folder, {})
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _encoded(pixels: Tensor, form: str) -> bytes:
+    to_picture(pixels).save(file := io.BytesIO(), form, quality=JPEG_QUALITY)
+    return file.getvalue()
+
+
+def _attacked(campaign: Campaign, names: list[Path], form: str) -> Iterator[tuple[Entry, bytes]]:
+    """Each image's manifest entry and the content of its file, which is empty after an error."""
+    classifier = campaign.objective.classifier
     for batch, result in campaign.batches():
         for position, error in batch.errors.items():
-            yield {"source": campaign.images.name(batch.rows[position]), "error": error}
+            yield {"source": campaign.images.name(batch.rows[position]), "error": error}, b""
         good = [position for position in range(len(batch.rows)) if position not in batch.errors]
-        rows = batch.rows[good].tolist()
-        for position, row in zip(good, rows, strict=True):
-            (folder / names[row]).parent.mkdir(parents=True, exist_ok=True)
-            to_picture(result.images[position]).save(
-                folder / names[row], form, quality=JPEG_QUALITY
-            )
-        if not rows:
+        if not good:
             continue
-        # What counts is what a reader of the files gets.
-        saved = torch.cat(list(classifier.images(FileSource([folder / names[r] for r in rows]))))
+        contents = [_encoded(result.images[position], form) for position in good]
+        # Judge the decoded files, since that is what their readers will get.
+        saved = torch.cat(list(classifier.images(Uploads([("", each) for each in contents]))))
         predicted, flagged = campaign.objective.decide(saved.to(classifier.device))
         distances = campaign.budget.distance(saved, batch.pixels[good].cpu()).tolist()
-        for row, answer, flag, distance in zip(
-            rows, predicted.tolist(), flagged.tolist(), distances, strict=True
-        ):
+        outcomes = zip(predicted.tolist(), flagged.tolist(), distances, contents, strict=True)
+        for row, (answer, flag, distance, content) in zip(batch.rows[good], outcomes, strict=True):
             label = int(campaign.labels[row])
             target = None if campaign.targets is None else int(campaign.targets[row])
-            yield {
+            entry = {
                 "file": names[row].as_posix(),
                 "source": campaign.images.name(row),
                 "true_label": label,
@@ -76,31 +121,51 @@ def _entries(campaign: Campaign, folder: Path, form: str) -> Iterator[dict[str, 
                 "flagged": None if campaign.objective.threshold is None else flag,
                 "success": not flag and (answer != label if target is None else answer == target),
                 "distance": distance,
+                "sha256": _sha256(content),
             }
+            yield entry, content
 
 
-def write_attacked(campaign: Campaign, name: str, folder: Path, form: str) -> dict[str, Any]:
-    """Attack and write a batch at a time, then write the manifest and the true labels."""
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder}: is not empty; choose a new folder, so that nothing is lost")
+def write_attacked(campaign: Campaign, name: str, folder: Path, form: str) -> list[Entry]:
+    """Run an attack, and write its images, manifest.json and labels.csv.
+
+    Args:
+        campaign: The attack and its images.
+        name: The attack's name, for the manifest.
+        folder: A folder that `prepare_folder` has accepted.
+        form: "png" or "jpeg".
+
+    Returns:
+        The manifest's entry for each image.
+
+    Raises:
+        ValueError: The images cannot be written as files, or would replace other files.
+    """
     if campaign.images.geometry.channels not in {1, 3}:
         raise ValueError("only grey and RGB images can be written as files")
+    names, budget = output_names(campaign.images.source, IMAGE_FORMATS[form]), campaign.budget
+    if taken := [each for each in names if os.path.lexists(folder / each)]:
+        raise ValueError(f"{folder}: would replace {short_list(taken)}; choose a new folder")
     if form != "png":
         warn(f"{form} is lossy: it undoes many attacks, and moves images out of the budget")
-    budget = campaign.budget
-    entries = list(_entries(campaign, folder, form))
-    manifest = {
+    about = {
         "attack": name,
         "settings": asdict(campaign.attack),
         "norm": budget.norm,
         "eps": budget.eps if budget.bounded else None,
         "seed": campaign.seed,
-        "images": entries,
     }
-    sheet = io.StringIO()
-    # The leading ./ keeps a name such as =1+1.png from being a formula.
-    labelled = [(f"./{e['file']}", e["true_label"]) for e in entries if "file" in e]
-    csv.writer(sheet).writerows([("file", "label"), *labelled])
-    write_atomically(folder / LABEL_FILE, sheet.getvalue().encode(errors="replace"))
+    _start_manifest(folder, about)
+    entries: list[Entry] = []
+    with (folder / LABEL_FILE).open("x", buffering=1, encoding="utf-8", newline="") as file:
+        (labels := csv.writer(file)).writerow(["file", "label"])
+        for entry, content in _attacked(campaign, names, form):
+            _extend_manifest(folder, entry, is_first=not entries)
+            entries.append(entry)
+            if content:
+                # The leading ./ keeps a name such as =1+1.png from being a spreadsheet formula.
+                labels.writerow([f"./{entry['file']}", entry["true_label"]])
+                write_atomically(folder / entry["file"], content)
+    manifest = UNFINISHED | about | {"complete": True, "images": entries}
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
-    return manifest
+    return entries

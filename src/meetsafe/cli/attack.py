@@ -27,7 +27,7 @@ from meetsafe.support.choices import IMAGE_FORMATS
 @click.command(cls=Command, epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
-@output_option("A new or empty folder.", folder=True, required=True)
+@output_option("A new or empty folder, or that of an interrupted run.", folder=True, required=True)
 @click.option("--attack", "method", cls=RegistryOption, registry=ATTACKS, default="pgd")
 @click.option("--norm", type=norm_choice, help="[default: the attack's usual one]")
 @click.option("--eps", help=f"{EPS_HELP} Least-norm attacks need none.")
@@ -62,11 +62,12 @@ def attack(
       meetsafe attack timm:resnet18.a1_in1k photos/ -o attacked/ --attack pgd --eps 4/255
     """
     from meetsafe.api import campaign
-    from meetsafe.attacks.folder import write_attacked
+    from meetsafe.attacks.folder import prepare_folder, write_attacked
     from meetsafe.guard.file import KIND
     from meetsafe.support.storage import kind_of
 
     settings = typed_settings(ATTACKS, method, settings)
+    prepare_folder(output, images)
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:
         loading = {name: options.pop(name) for name in LOADING if name != "model"}
@@ -74,7 +75,7 @@ def attack(
     elif options["sentinel"] or options["sentinel_weights"]:
         raise ValueError("--sentinel goes with a guard file as MODEL")
     planned = campaign(victim, images, None, method, **given(options) | settings)
-    entries = write_attacked(planned, method, output, form)["images"]
+    entries = write_attacked(planned, method, output, form)
     written = [entry for entry in entries if "error" not in entry]
     for entry in entries:
         if "error" in entry:

@@ -21,6 +21,8 @@ from meetsafe.support.feedback import first_line
 
 PathLike = str | os.PathLike[str]
 
+# The temporary files that `write_atomically` leaves behind if its process is killed.
+PARTIAL_FILES = f".{16 * '[0-9a-f]'}.partial"
 _HTML = rb"\A<!doctype html>"
 _JSON = rb'\A\{\s*"format_version":\s*\d+,\s*"release":'
 # How to recognise each kind of output that is not a safetensors file: all patterns must be found.
