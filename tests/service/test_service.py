@@ -20,7 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from meetsafe.service.app import create_app
-from meetsafe.service.intake import Limits
+from meetsafe.service.limits import Limits
 
 HOSTILE = "<img src=x onerror=console.log(1)>&amp;.png"
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}

@@ -35,7 +35,7 @@ def _jsonl(stream: TextIO) -> Writer:
 
 
 def _cell(value: Any) -> Any:
-    """Text that a spreadsheet will not run as a formula."""
+    """Format a value for CSV, so that a spreadsheet will not run it as a formula."""
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str):

@@ -9,6 +9,7 @@ import click
 import meetsafe
 from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.terminal import Command, printable
+from meetsafe.service.limits import MEBIBYTE, Limits
 from meetsafe.support.feedback import needing_extra
 
 TOKEN = "MEETSAFE_TOKEN"
@@ -17,17 +18,19 @@ COUNT = click.IntRange(1)
 
 @click.command(cls=Command)
 @click.argument("guard_file", metavar="GUARD", type=Path)
-@click.option("--host", default="127.0.0.1", help=f"Any but loopback needs {TOKEN}.")
+@click.option("--host", default="127.0.0.1", help=f"Unless it is loopback, set {TOKEN}.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
 @click.option(
     "--scores/--no-scores",
     default=None,
     help="Scores help an attacker who can query them.  [default: only on loopback]",
 )
-@click.option("--max-body", default=32, type=COUNT, help="MiB in a request.")
-@click.option("--max-images", default=64, type=COUNT, help="Images in a request.")
-@click.option("--max-pixels", default=52_000_000, type=COUNT, help="Pixels in an image.")
-@click.option("--queue", default=256, type=COUNT, help="Open requests; any more get a 503.")
+@click.option("--max-body", default=Limits.body // MEBIBYTE, type=COUNT, help="MiB in a request.")
+@click.option("--max-images", default=Limits.images, type=COUNT, help="Images in a request.")
+@click.option("--max-pixels", default=Limits.pixels, type=COUNT, help="Pixels in an image.")
+@click.option(
+    "--queue", default=Limits.queue, type=COUNT, help="Open requests; any more get a 503."
+)
 @exact_option
 @guard_options
 def serve(
@@ -56,7 +59,7 @@ def serve(
 
         from meetsafe.service.access import is_loopback
         from meetsafe.service.app import create_app
-        from meetsafe.service.intake import MEBIBYTE, Limits
+        from meetsafe.service.connections import HeaderTimeoutProtocol
 
     if (token := os.environ.get(TOKEN, "").strip() or None) is None and not is_loopback(host):
         raise ValueError(f"serving on {host!r} needs a token; put a long random one in {TOKEN}")
@@ -64,14 +67,17 @@ def serve(
     limits = Limits(max_body * MEBIBYTE, max_images, max_pixels, queue)
     shown = is_loopback(host) if scores is None else scores
     app = create_app(guard, token=token, scores=shown, limits=limits)
-    # So that the first request does not wait for the model's faster copy.
+    # Warm up, so that the first request does not wait while the model is optimised.
     guard.judge(guard.classifier.probe())
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     with socket.create_server((host, port), family=family) as listener:
-        # Connections inherit this. Without it, a reply's body waits for its head's receipt.
+        # Connections inherit this. It stops Nagle's algorithm from delaying each reply's body.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning"))
-        # Uvicorn finishes open requests, then raises the signal again for whoever had it before.
+        config = uvicorn.Config(
+            app, http=HeaderTimeoutProtocol, ws="none", access_log=False, log_level="warning"
+        )
+        server = uvicorn.Server(config)
+        # Uvicorn raises the signal again after it has shut down. Handling it gives status 0.
         signal.signal(signal.SIGTERM, server.handle_exit)
         click.echo(printable(f"Serving on http://{name}:{listener.getsockname()[1]}"), err=True)
         server.run([listener])

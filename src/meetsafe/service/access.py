@@ -17,7 +17,7 @@ def is_loopback(host: str) -> bool:
 def refusal(request: Request, token: str | None) -> HTTPException | None:
     """Why this request is not allowed, if it is not."""
     if not token:
-        # Any web page can point a name of its own at this machine, and read what comes back.
+        # This stops DNS rebinding, where a web page points its own host name at this machine.
         name = re.sub(r":\d*$", "", request.headers.get("host", "localhost")).strip("[]")
         reason = "without a token, the service answers only to localhost; set MEETSAFE_TOKEN"
         return None if is_loopback(name) else HTTPException(403, reason)

@@ -15,7 +15,8 @@ from meetsafe.guard.core import Guard
 from meetsafe.service import schema
 from meetsafe.service.access import refusal
 from meetsafe.service.batcher import Batcher
-from meetsafe.service.intake import Intake, Limits
+from meetsafe.service.intake import Intake
+from meetsafe.service.limits import Limits
 from meetsafe.service.monitor import Monitor
 
 PAGE = Path(__file__).with_name("page")
@@ -23,14 +24,25 @@ PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; img-src blob: data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
-# What would let an attacker climb towards acceptance by asking.
+# An attacker who can see these can adjust an image, query by query, until it passes.
 SCORES = ("p_value", "score", "signal")
 
 
 def create_app(
     guard: Guard, *, token: str | None = None, scores: bool = False, limits: Limits | None = None
 ) -> FastAPI:
-    """The service as an ASGI app. Without a `token`, it answers only to localhost."""
+    """Make the service for a guard.
+
+    Args:
+        guard: What `fit` or `load` returned.
+        token: The bearer token that clients must send. Without one, only requests addressed to
+            localhost are answered.
+        scores: Include each image's score, p-value and signal in replies.
+        limits: How much to accept; by default, `Limits()`.
+
+    Returns:
+        An ASGI app. Its server must send lifespan events, and should close idle connections.
+    """
     intake = Intake(limits or Limits())
     monitor = Monitor(guard, lambda: len(intake.open))
     batcher = Batcher(guard, monitor.judged)
@@ -82,7 +94,7 @@ def create_app(
 
     @app.get("/healthz")
     async def health(request: Request) -> schema.Health:
-        """It needs no token, but tells of drift only with one."""
+        """Check that the service is up. Drift is reported only to clients that may scan."""
         notice = None if refusal(request, token) else monitor.drift.notice
         return schema.Health(status="ok", drift=None if notice is None else str(notice))
 
@@ -93,7 +105,7 @@ def create_app(
         dependencies=secured,
     )
     async def metrics(request: Request) -> Response:
-        """In Prometheus's text format."""
+        """Get the metrics, in Prometheus's text format."""
         admit(request)
         return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -1,58 +1,129 @@
-"""Judging the images of concurrent requests together."""
+"""Decoding and judging the images of concurrent requests, so that small ones are not held up.
+
+One thread judges short batches. It decodes small images itself, and other threads decode large
+images and shrink them to the model's size first. Both steps take their work from a `FairQueue`.
+"""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain
+from time import monotonic
 
+from torch import Tensor
+
+from meetsafe.data.images import MOST_DECODERS
 from meetsafe.data.sources import Uploads
 from meetsafe.guard.core import Guard
 from meetsafe.guard.verdict import Row
+from meetsafe.service.fair_queue import FairQueue
 from meetsafe.service.intake import File
 
-# Taking more than one batch at a time lets the next be decoded while this one is judged.
-BATCHES_AT_ONCE = 2
+# Costs are in pixels to decode. Judging one image is counted as this many.
+JUDGING_COST = 250_000
+LARGE_IMAGE_COST = 500_000
+# A new request waits for the batch in progress, so batches are sized to take about this long.
+BATCH_SECONDS = 0.25
+MIN_BATCH_COST = 4 * JUDGING_COST
 
-Waiting = tuple[list[File], asyncio.Future[list[Row]]]
+
+@dataclass
+class _Image:
+    """`decoded` is set once a large image is decoded: its pixels, or why it has none."""
+
+    file: File
+    answer: asyncio.Future[Row]
+    decoded: Tensor | str | None = None
+
+    @property
+    def cost(self) -> float:
+        """The work that is left. A file with few pixels can still have much to read."""
+        is_decoded = self.decoded is not None
+        return JUDGING_COST + (0 if is_decoded else max(self.file.pixels, len(self.file.content)))
+
+    def fail(self, error: Exception) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(error)
+
+
+class _Images(Uploads):
+    """Uploads of which some are already decoded."""
+
+    def __init__(self, images: list[_Image]) -> None:
+        super().__init__([(image.file.name, image.file.content) for image in images])
+        self._decoded = [image.decoded for image in images]
+
+    def pixels(self, row: int) -> Tensor:
+        if isinstance(decoded := self._decoded[row], str):
+            raise ValueError(decoded)
+        return super().pixels(row) if decoded is None else decoded
 
 
 class Batcher:
-    """Nothing waits for company: whatever arrived during one batch makes up the next."""
+    """Judges whatever is waiting as one batch. It never waits for a batch to fill up."""
 
-    def __init__(self, guard: Guard, judged: Callable[[list[Row]], None]) -> None:
-        self._guard, self._judged = guard, judged
-        self._waiting: asyncio.Queue[Waiting] = asyncio.Queue()
+    def __init__(self, guard: Guard, on_judged: Callable[[list[Row]], None]) -> None:
+        self._guard, self._on_judged = guard, on_judged
+        self._to_decode: FairQueue[_Image] = FairQueue()
+        self._to_judge: FairQueue[_Image] = FairQueue()
 
     async def rows(self, files: list[File]) -> list[Row]:
-        answer: asyncio.Future[list[Row]] = asyncio.get_running_loop().create_future()
-        self._waiting.put_nowait((files, answer))
-        return await answer
+        """A row for each file of one request, in order."""
+        images = [_Image(file, asyncio.get_running_loop().create_future()) for file in files]
+        costs = [(image, image.cost) for image in images]
+        self._to_decode.put([(image, cost) for image, cost in costs if cost > LARGE_IMAGE_COST])
+        self._to_judge.put([(image, cost) for image, cost in costs if cost <= LARGE_IMAGE_COST])
+        return await asyncio.gather(*(image.answer for image in images))
 
     async def run(self) -> None:
-        enough = BATCHES_AT_ONCE * self._guard.classifier.batch_size
-        # One thread, since PyTorch keeps a pool of its own for each that calls it.
-        with ThreadPoolExecutor(1) as thread:
-            while True:
-                group = [await self._waiting.get()]
-                while not self._waiting.empty() and sum(len(f) for f, _ in group) < enough:
-                    group.append(self._waiting.get_nowait())
-                await self._answer(group, thread)
+        """Work until cancelled."""
+        decoders = min(MOST_DECODERS, os.cpu_count() or 1)
+        # One thread judges, since PyTorch keeps a thread pool for each thread that calls it.
+        with ThreadPoolExecutor(1) as judge, ThreadPoolExecutor(decoders) as pool:
+            decoding = [self._keep_decoding(pool) for _ in range(decoders)]
+            await asyncio.gather(self._keep_judging(judge), *decoding)
 
-    async def _answer(self, group: list[Waiting], thread: ThreadPoolExecutor) -> None:
-        files = [file for own, _ in group for file in own]
-        try:
-            rows = await asyncio.get_running_loop().run_in_executor(thread, self._judge, files)
-        except Exception as error:  # The model's own failure; later requests may still succeed.
-            for _, answer in group:
-                if not answer.done():
-                    answer.set_exception(error)
-            return
-        self._judged(rows)
-        remaining = iter(rows)
-        for own, answer in group:
-            own_rows = list(islice(remaining, len(own)))
-            if not answer.done():
-                answer.set_result(own_rows)
+    async def _keep_decoding(self, pool: ThreadPoolExecutor) -> None:
+        loop, previous = asyncio.get_running_loop(), None
+        while True:
+            image = await self._to_decode.get()
+            try:
+                image.decoded = await loop.run_in_executor(pool, self._decode, image)
+            except Exception as error:  # Later requests may still succeed.
+                image.fail(error)
+                continue
+            self._to_judge.put([(image, image.cost)])
+            # Stay at most two images ahead of judging, or decoded images would fill the memory.
+            if previous is not None:
+                await asyncio.wait([previous])
+            previous = image.answer
 
-    def _judge(self, files: list[File]) -> list[Row]:
-        return list(chain(*self._guard.rows(self._guard.classifier.images(Uploads(files)))))
+    async def _keep_judging(self, thread: ThreadPoolExecutor) -> None:
+        loop, budget = asyncio.get_running_loop(), float(MIN_BATCH_COST)
+        while True:
+            batch = [await self._to_judge.get()]
+            cost, most = batch[0].cost, self._guard.classifier.batch_size
+            while not self._to_judge.empty() and cost < budget and len(batch) < most:
+                batch.append(await self._to_judge.get())
+                cost += batch[-1].cost
+            began = monotonic()
+            try:
+                rows = await loop.run_in_executor(thread, self._judge, batch)
+            except Exception as error:  # The model failed, but later requests may still succeed.
+                for image in batch:
+                    image.fail(error)
+                continue
+            budget = max(MIN_BATCH_COST, cost * BATCH_SECONDS / max(monotonic() - began, 1e-3))
+            self._on_judged(rows)
+            for image, row in zip(batch, rows, strict=True):
+                if not image.answer.done():
+                    image.answer.set_result(row)
+
+    def _decode(self, image: _Image) -> Tensor | str:
+        (batch,) = self._guard.classifier.images(_Images([image])).batches()
+        return batch.errors.get(0) or batch.pixels[0]
+
+    def _judge(self, batch: list[_Image]) -> list[Row]:
+        return list(chain(*self._guard.rows(self._guard.classifier.images(_Images(batch)))))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fastapi import HTTPException, Request
 from python_multipart.multipart import parse_options_header
@@ -12,32 +12,24 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from meetsafe.data.decode import claimed_pixels
+from meetsafe.service.limits import Limits
 from meetsafe.support.feedback import first_line
 
-File = tuple[str, bytes]
-
 FIELD = "image"
-MEBIBYTE = 2**20
 RETRY_SECONDS = 1
-# Bodies that are held at once may add up to this many of the largest.
+# The bodies held in memory at once may add up to this many times the limit for one.
 FULL_BODIES = 16
 BODY_SECONDS = 60
-# Reading the headers of more than this is left to a thread, so that other requests go on.
+# The image headers in a longer body are read in a thread, so that other requests can go on.
 QUICK_BYTES = 200_000
 
 
-@dataclass(frozen=True)
-class Limits:
-    """`pixels` is for each image, and `queue` counts the requests that are open at once."""
+class File(NamedTuple):
+    """An uploaded image. `pixels` is the number that its header states."""
 
-    body: int = 32 * MEBIBYTE
-    images: int = 64
-    pixels: int = 52_000_000
-    queue: int = 256
-
-    @property
-    def total_pixels(self) -> int:
-        return 8 * self.pixels
+    name: str
+    content: bytes
+    pixels: float
 
 
 def _busy() -> HTTPException:
@@ -69,21 +61,19 @@ class Intake:
             if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
                 raise HTTPException(415, f"send multipart/form-data, with the field {FIELD!r}")
             body = await self._body(request)
-            # The parser would drop an unfinished file without a word.
+            # The parser would silently drop an unfinished file.
             closing = b"--" + options[b"boundary"] + b"--"
             if b"\r\n" + closing not in body and not body.startswith(closing):
                 raise HTTPException(400, "the body is cut off: it has no closing boundary")
-            files = await self._parsed(request, body)
+            uploads = await self._parsed(request, body)
         except (MultiPartException, ValueError, LookupError) as error:
             if "Too many files" in str(error):
                 reason = f"past the limit of {self.limits.images} images a request"
                 raise HTTPException(413, reason) from None
             raise HTTPException(400, f"the body is malformed: {first_line(error)}") from None
         if len(body) < QUICK_BYTES:
-            self._check_pixels(files)
-        else:
-            await asyncio.to_thread(self._check_pixels, files)
-        return files
+            return self._measured(uploads)
+        return await asyncio.to_thread(self._measured, uploads)
 
     async def _body(self, request: Request) -> bytes:
         too_long = f"the body is past the limit of {self.limits.body:,} bytes"
@@ -105,7 +95,7 @@ class Intake:
             raise HTTPException(408, f"the body took more than {BODY_SECONDS} seconds") from None
         return b"".join(chunks)
 
-    async def _parsed(self, request: Request, body: bytes) -> list[File]:
+    async def _parsed(self, request: Request, body: bytes) -> list[tuple[str, bytes]]:
         async def stream() -> AsyncGenerator[bytes, None]:
             yield body
 
@@ -126,10 +116,12 @@ class Intake:
         finally:
             await form.close()
 
-    def _check_pixels(self, files: list[File]) -> None:
-        counts, limits = [claimed_pixels(content) for _, content in files], self.limits
-        for (name, _), count in zip(files, counts, strict=True):
-            if count > limits.pixels:
-                raise HTTPException(413, f"{name}: past the limit of {limits.pixels:,} pixels")
-        if sum(counts) > limits.total_pixels:
+    def _measured(self, uploads: list[tuple[str, bytes]]) -> list[File]:
+        files = [File(name, content, claimed_pixels(content)) for name, content in uploads]
+        limits = self.limits
+        for file in files:
+            if file.pixels > limits.pixels:
+                raise HTTPException(413, f"{file.name}: past the limit of {limits.pixels:,} pixels")
+        if sum(file.pixels for file in files) > limits.total_pixels:
             raise HTTPException(413, f"past the limit of {limits.total_pixels:,} pixels a request")
+        return files

@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from meetsafe.service.intake import FIELD, Limits
+from meetsafe.service.intake import FIELD
+from meetsafe.service.limits import Limits
 
 SCORES_ONLY = "Absent if the service hides scores."
 REASONS = {
