@@ -74,6 +74,7 @@ def test_a_users_file_is_never_replaced(command, guard, name, tmp_path):
         ("recalibrate", "absent", tmp_path),
         ("harden", "absent", tmp_path, "--eps=1"),
         ("export", "absent"),
+        ("train", "absent"),
         *[("audit", "absent", tmp_path, "--eps=1")] * name.endswith(("html", "json")),
     ]:
         result = command(*words, "-o", path)

@@ -124,4 +124,5 @@ def run_audit(
         names=[pictured.name(row) for row in pictured.rows],
         labels=labels[pictured.rows],
     )
+    run.finish()
     return Report(findings, run)

@@ -85,9 +85,11 @@ class Run:
                 return cell
 
             cells = self.team.share(work, list(enumerate(images.split())))
-        # Only the first process saves the report, so it must know every file to remove.
-        self._files.update(*self.team.gather(self._files))
         return {key: torch.cat([cell[key] for cell in cells]) for key in cells[0]}
+
+    def finish(self) -> None:
+        """Tell every process of the others' cells, so that any one of them can discard them all."""
+        self._files.update(*self.team.gather(self._files))
 
     def discard(self) -> None:
         """Remove this run's cells, and the folder if nothing else is in it."""

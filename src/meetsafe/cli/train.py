@@ -35,7 +35,7 @@ LOADING = ("weights", "mean", "std", "size", "device")
 @click.option("--bayesian", metavar="LAYERS", help="Make Bayesian: last, all, or NAME,NAME.")
 @click.option("--posterior", type=click.Choice(choices.POSTERIORS), default="mean-field")
 @click.option("--prior", type=click.Choice(choices.PRIORS), default="gaussian")
-@click.option("--deviation-speed", default=1.0, help="Scales the rate for weights' deviations.")
+@click.option("--deviation-speed", default=1.0, help="Scales deviations' learning rate.")
 @click.option(
     "--regime",
     type=click.Choice(choices.REGIMES, case_sensitive=False),
@@ -88,13 +88,16 @@ def train(
     """
     from meetsafe.auditing.metrics import accuracy_on
     from meetsafe.data.published import named_or_own
+    from meetsafe.models.checkpoints import KIND
     from meetsafe.models.classifier import wrap
     from meetsafe.models.names import chosen_device, resolve_model
     from meetsafe.ops.rates import describe
+    from meetsafe.support.storage import check_replaceable
     from meetsafe.training.examples import Examples
     from meetsafe.training.loop import train_network
     from meetsafe.training.recipe import Recipe
 
+    check_replaceable(output, KIND)
     source = click.get_current_context().get_parameter_source
     settings = {k: v for k, v in settings.items() if source(k) is not ParameterSource.DEFAULT}
     loading = {name: settings.pop(name) for name in LOADING if name in settings}
