@@ -26,16 +26,27 @@ def convert(
     spread: float | None = SPREAD,
     seed: int = 0,
 ) -> nn.Module:
-    """A copy of the model in which dense and convolutional layers draw their weights.
+    """Copy a model, and make some of its dense and convolutional layers Bayesian.
+
+    Each chosen layer's weights become the means of its posterior, under their old names.
 
     Args:
         model: Any module. It is left as it is.
-        layers: "last", "all", or names from `named_modules`; a block stands for all within it.
+        layers: "last", "all", or names from `named_modules`. A block's name selects every dense
+            and convolutional layer in it.
         posterior: "mean-field", or "mnf" for multiplicative normalising flows.
         prior: "gaussian", "cauchy" or "gumbel". It matters only in training.
-        spread: Each weight's first deviation, as a share of its unit's typical weight. None
-            gives the paper's start for training from scratch.
-        seed: Decides the flows' first weights.
+        spread: Each weight's initial deviation, as a share of the root-mean-square weight of its
+            output unit. None gives the paper's values for training from scratch.
+        seed: Decides the flows' initial weights.
+
+    Returns:
+        The Bayesian copy.
+
+    Raises:
+        ValueError: If an option or a layer's name is unknown, or `spread` is not in (0, 1]. Also if
+            the model cannot be copied, has lazy layers that have not run, or has no layer to
+            convert, as with an exported or scripted model.
     """
     check_choices(posterior, prior, spread)
     if not isinstance(model, nn.Module):

@@ -21,7 +21,7 @@ def check_choices(posterior: str, prior: str, spread: float | None) -> None:
 
 
 class Bayesian(nn.Module):
-    """Goes before a layer class, whose `weight` and `bias` become the posterior's means."""
+    """A mix-in for a layer class, whose `weight` and `bias` become the posterior's means."""
 
     weight: Tensor
     bias: Tensor | None
@@ -48,13 +48,13 @@ class Bayesian(nn.Module):
         return self.posterior.kl(self.weight, self.bias)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The layer's own forward, on one draw of weights for the whole batch."""
+        """Run the layer's own forward with one draw of the weights for the whole batch."""
         drawn = copy.copy(self)
         vars(drawn)["weight"], vars(drawn)["bias"] = self.posterior.draw(self.weight, self.bias)
         return super(Bayesian, drawn).forward(*args, **kwargs)
 
     def _deviation(self, operation: Any, inputs: Tensor) -> Tensor:
-        """Of the outputs. Squares need at least float32: they leave half precision's range."""
+        """The outputs' deviation. It is found in float32, as squares overflow half precision."""
         wide = torch.promote_types(inputs.dtype, torch.float32)
         parts = (inputs, *self.posterior.deviations())
         variance = operation(*(None if p is None else p.to(wide).square() for p in parts))
@@ -63,10 +63,26 @@ class Bayesian(nn.Module):
 
 
 class BayesianLinear(Bayesian, nn.Linear):  # type: ignore[misc]
-    """`nn.Linear`'s arguments, then `posterior`, `prior` and `spread` as `convert` takes them."""
+    """An `nn.Linear` that draws its weights on every call, in eval mode too.
+
+    For input shaped (N, features), each row `x` gets its own draw of the outputs,
+    `x @ mean.T + bias + sqrt(x² @ deviation².T + bias_deviation²) * e` with `e ~ N(0, 1)`. This is
+    local reparameterisation ([Kingma et al. 2015](https://arxiv.org/abs/1506.02557)). With "mnf",
+    the first `x` is scaled by `z`. Input of any other shape gets one draw of the weights.
+
+    Args:
+        *args: As for `nn.Linear`.
+        posterior: "mean-field", or "mnf" for multiplicative normalising flows.
+        prior: "gaussian", "cauchy" or "gumbel".
+        spread: The initial deviations, as in `convert`. The default suits training from scratch.
+        **kwargs: As for `nn.Linear`.
+
+    Raises:
+        ValueError: If the posterior or prior is unknown, or `spread` is not in (0, 1].
+    """
 
     def forward(self, input: Tensor) -> Any:
-        # An image's tokens must all meet the same weights, so only rows draw outputs directly.
+        # An image's tokens must all get the same weights, so only rows draw outputs directly.
         return self.passes(input, 1)[0] if input.ndim == 2 else super().forward(input)
 
     def passes(self, rows: Tensor, count: int) -> Tensor:
@@ -80,7 +96,22 @@ class BayesianLinear(Bayesian, nn.Linear):  # type: ignore[misc]
 
 
 class BayesianConv2d(Bayesian, nn.Conv2d):
-    """`nn.Conv2d`'s arguments, then `posterior`, `prior` and `spread` as `convert` takes them."""
+    """An `nn.Conv2d` that draws its weights on every call, in eval mode too.
+
+    With "mean-field", the whole batch gets one draw of the weights. With "mnf", each image `x` gets
+    its own draw of the outputs, `z * conv(x, mean) + sqrt(conv(x², deviation²)) * e`, where
+    `e ~ N(0, 1)` ([Louizos and Welling 2017](https://arxiv.org/abs/1703.01961)).
+
+    Args:
+        *args: As for `nn.Conv2d`.
+        posterior: "mean-field", or "mnf" for multiplicative normalising flows.
+        prior: "gaussian", "cauchy" or "gumbel".
+        spread: The initial deviations, as in `convert`. The default suits training from scratch.
+        **kwargs: As for `nn.Conv2d`.
+
+    Raises:
+        ValueError: If the posterior or prior is unknown, or `spread` is not in (0, 1].
+    """
 
     def forward(self, input: Tensor) -> Any:
         if not isinstance(self.posterior, MultiplicativeFlow) or input.ndim != 4:
@@ -97,9 +128,29 @@ def bayesian_layers(model: nn.Module) -> dict[str, Bayesian]:
 
 
 def is_bayesian(model: nn.Module) -> bool:
+    """Tell whether a model draws any of its weights.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        True if it is or contains a Bayesian layer.
+    """
     return bool(bayesian_layers(model))
 
 
 def kl(model: nn.Module) -> Tensor:
-    """The sum over a model's Bayesian layers. Add it, over the training set's size, to the loss."""
+    """Sum `KL(posterior ‖ prior)` over a model's Bayesian layers.
+
+    The training loss is `mean cross-entropy + kl(model) / number of training images`, the negative
+    evidence lower bound ([Blundell et al. 2015](https://arxiv.org/abs/1505.05424)). Under the
+    Gaussian prior, each weight adds `(deviation² + mean² - 1) / 2 - log(deviation)`. The Cauchy
+    prior gives an unbiased estimate from one draw, and "mnf" gives one draw of an upper bound.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        A differentiable scalar, which is 0 if the model has no Bayesian layers.
+    """
     return sum((layer.kl() for layer in bayesian_layers(model).values()), torch.zeros(()))

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 _shared: ContextVar[torch.Generator | None] = ContextVar("shared noise", default=None)
-_kept: ContextVar[dict[object, Any] | None] = ContextVar("kept between passes", default=None)
+_cache: ContextVar[dict[object, Any] | None] = ContextVar("cache across passes", default=None)
 
-Kept = TypeVar("Kept")
+Cached = TypeVar("Cached")
 # Smaller layers draw every pass afresh, which costs little.
 FEWEST_WINDOWED = 4096
 
 
 @contextmanager
 def shared_noise(generator: torch.Generator) -> Iterator[None]:
-    """Give all images the same draws from a CPU generator, so that no batch or device matters."""
+    """Give all images the same draws from a CPU generator, whatever their batch or device."""
     token = _shared.set(generator)
     try:
         yield
@@ -28,31 +28,31 @@ def shared_noise(generator: torch.Generator) -> Iterator[None]:
 
 @contextmanager
 def many_passes() -> Iterator[None]:
-    """Promise that no parameter changes, so that passes can share work."""
-    token = _kept.set({})
+    """Let passes share cached work. No parameter may change within this context."""
+    token = _cache.set({})
     try:
         yield
     finally:
-        _kept.reset(token)
+        _cache.reset(token)
 
 
-def once(key: object, make: Callable[[], Kept]) -> Kept:
-    """What `make` gives, made only once within `many_passes`."""
-    if (kept := _kept.get()) is None:
+def once(key: object, make: Callable[[], Cached]) -> Cached:
+    """Call `make`. Within `many_passes`, its result is cached under `key`."""
+    if (cache := _cache.get()) is None:
         return make()
-    if key not in kept:
-        kept[key] = make()
-    return cast("Kept", kept[key])
+    if key not in cache:
+        cache[key] = make()
+    return cast("Cached", cache[key])
 
 
 def perturbed(mean: Tensor, deviation: Tensor, owner: object) -> Tensor:
     """A draw from N(mean, deviation²).
 
-    Drawing a large layer takes longer than running it on a few images. So `many_passes` cut their
-    noise from one draw of twice its size, each at a random place and with a random sign. Every
+    Drawing a large layer takes longer than running it on a few images. So within `many_passes`,
+    each pass takes a random window, with a random sign, from one draw of twice the size. Every
     pass is still an exact draw, and passes are uncorrelated.
     """
-    if _kept.get() is None or (size := mean.numel()) < FEWEST_WINDOWED:
+    if _cache.get() is None or (size := mean.numel()) < FEWEST_WINDOWED:
         return torch.addcmul(mean, deviation, normal(mean.shape, mean))
     long = once((owner, "noise"), lambda: normal((2 * size,), mean))
     start, flipped = divmod(int(torch.randint(2 * size, (), generator=_shared.get())), 2)

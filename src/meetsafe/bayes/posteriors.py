@@ -11,7 +11,7 @@ from meetsafe.bayes.noise import normal, once, perturbed
 from meetsafe.bayes.priors import PRIORS, gaussian
 
 SCALE_HIDDEN, AUXILIARY_HIDDEN = 50, 100
-FIRST_SCALE_VARIANCE = 0.1
+INITIAL_SCALE_VARIANCE = 0.1
 SMALLEST_DEVIATION = 1e-6
 
 
@@ -32,19 +32,19 @@ class MeanField(nn.Module):
     """
 
     name = "mean-field"
-    cap, first_deviation = 0.2, math.exp(-9)
+    cap, initial_deviation = 0.2, math.exp(-9)
 
     def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
         super().__init__()
         self.prior, others = prior, tuple(range(1, weight.ndim))
         typical = weight.detach().float().square().mean(others, keepdim=True).sqrt()
-        first = torch.full_like(typical, self.first_deviation)
-        first = first if spread is None else (spread * typical).clamp(max=self.cap)
-        self.weight_rho = _inverse_softplus(first.expand(weight.shape).contiguous())
-        self.bias_rho = _inverse_softplus(first.flatten()) if has_bias else None
+        initial = torch.full_like(typical, self.initial_deviation)
+        initial = initial if spread is None else (spread * typical).clamp(max=self.cap)
+        self.weight_rho = _inverse_softplus(initial.expand(weight.shape).contiguous())
+        self.bias_rho = _inverse_softplus(initial.flatten()) if has_bias else None
 
     def deviations(self) -> tuple[Tensor, Tensor | None]:
-        """Of the weights, and of the biases."""
+        """The standard deviations of the weights, and of the biases."""
         return once(self, self._deviations)
 
     def _deviations(self) -> tuple[Tensor, Tensor | None]:
@@ -52,7 +52,7 @@ class MeanField(nn.Module):
         return F.softplus(self.weight_rho).clamp(max=self.cap), bias
 
     def means(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The centre of one draw."""
+        """The means of the weights and biases for one draw."""
         return weight, bias
 
     def draw(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -62,7 +62,7 @@ class MeanField(nn.Module):
         return perturbed(weight, deviation, self), bias
 
     def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Summed over the layer. Biases always have the Gaussian prior."""
+        """KL(posterior ‖ prior), summed over the layer. Biases have the Gaussian prior."""
         deviation, bias_deviation = self.deviations()
         total = PRIORS[self.prior](weight.float(), deviation.float()).sum()
         if bias is not None and bias_deviation is not None:
@@ -77,22 +77,22 @@ class MultiplicativeFlow(MeanField):
     """
 
     name = "mnf"
-    cap, first_deviation = 1.0, math.exp(-4.5)
+    cap, initial_deviation = 1.0, math.exp(-4.5)
 
     def __init__(self, weight: Tensor, has_bias: bool, prior: str, spread: float | None) -> None:
         super().__init__(weight, has_bias, prior, spread)
         self.axis = 1 if weight.ndim == 2 else 0
         length = weight.shape[self.axis]
-        first = FIRST_SCALE_VARIANCE**0.5 if spread is None else spread
+        initial = INITIAL_SCALE_VARIANCE**0.5 if spread is None else spread
         self.scale_mean = nn.Parameter(torch.ones(length))
-        self.scale_rho = _inverse_softplus(torch.full((length,), first))
+        self.scale_rho = _inverse_softplus(torch.full((length,), initial))
         self.flow, self.auxiliary_flow = Flow(length, SCALE_HIDDEN), Flow(length, AUXILIARY_HIDDEN)
         self.summary, self.to_centre, self.to_width = (
             nn.Parameter(torch.randn(length) / length**0.5) for _ in range(3)
         )
 
     def scales(self, *shape: int) -> Tensor:
-        """Draws of z. The last of `shape`, if any, counts images."""
+        """Draws of z, shaped (*shape, length). The last axis of `shape` is the batch."""
         return self.flow.transform(self._starts(shape))[0]
 
     def scales_and_log_densities(self, *shape: int) -> tuple[Tensor, Tensor]:
@@ -119,9 +119,11 @@ class MultiplicativeFlow(MeanField):
         scales, log_q = self.scales_and_log_densities()
         weight, bias = self._scaled(weight, bias, scales)
         drawn = torch.addcmul(weight, self.deviations()[0], normal(weight.shape, weight))
-        gist = (self.summary @ drawn.movedim(self.axis, 0).flatten(1)).tanh().mean()
+        projection = (self.summary @ drawn.movedim(self.axis, 0).flatten(1)).tanh().mean()
         moved, log_determinant = self.auxiliary_flow.transform(scales)
-        log_r = _log_normal(moved, self.to_centre * gist, (self.to_width * gist).sigmoid())
+        log_r = _log_normal(
+            moved, self.to_centre * projection, (self.to_width * projection).sigmoid()
+        )
         return super().kl(weight, bias) + log_q - (log_r + log_determinant)
 
 

@@ -13,9 +13,20 @@ from meetsafe.ops.layout import CHANNELS_LAST_BATCH, channels_last
 
 
 def sample(model: nn.Module, images: Tensor, passes: int = 20) -> Tensor:
-    """The model's outputs over fresh passes, shaped (passes, N, classes).
+    """Run a Bayesian model several times, with new weights each time.
 
-    Predict with `.softmax(-1).mean(0)`. If only the last layer is Bayesian, the rest runs once.
+    If only the last layer is Bayesian, the layers before it run once.
+
+    Args:
+        model: A module that returns one tensor. Its mode is not changed, so call `eval` first.
+        images: A batch, as the model takes it.
+        passes: How many draws to make.
+
+    Returns:
+        The outputs, shaped (passes, N, classes). The prediction is `.softmax(-1).mean(0)`.
+
+    Raises:
+        ValueError: If `passes` is less than 1.
     """
     if passes < 1:
         raise ValueError(f"passes must be at least 1, not {passes}")
@@ -28,7 +39,7 @@ def sample(model: nn.Module, images: Tensor, passes: int = 20) -> Tensor:
 
 @many_passes()
 def repeated(model: nn.Module, run: Callable[[], Tensor], passes: int) -> Tensor:
-    """What `run` gives, stacked over passes. It is called once if that is enough."""
+    """Stack the results of `run` over passes. If only the head is random, it runs once."""
     layers, calls = list(bayesian_layers(model).values()), []
     head = layers[0] if len(layers) == 1 and isinstance(layers[0], BayesianLinear) else None
     with ExitStack() as hooks:
