@@ -17,10 +17,11 @@ from meetsafe import MeetSafeWarning
 from meetsafe.attacks.budget import Budget
 from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.names import resolve_model
-from meetsafe.sentinels.hardening import loop
+from meetsafe.sentinels.hardening import trainer
 from meetsafe.sentinels.hardening.adversary import Adversary
 from meetsafe.sentinels.hardening.job import parse_duration
 from meetsafe.sentinels.hardening.muon import orthogonalised
+from meetsafe.training import loop
 
 BRIEF = {"eps": "16/255", "width": 0.125, "epochs": 6}
 
@@ -107,20 +108,32 @@ def test_large_images_are_shrunk_and_smoothing_is_remembered(tmp_path):
     assert guard.detector.sentinel.smoothing == 0.5
 
 
-class Misleading(nn.Module):
+class Mismargining(nn.Module):
     """Right far from the clean image and wrong near it, as after catastrophic overfitting."""
 
     def forward(self, images):
-        lead = ((images - 0.5).mean((1, 2, 3)) - 0.035).abs() - 0.03
-        return torch.stack([lead, 0 * lead], 1)
+        margin = ((images - 0.5).mean((1, 2, 3)) - 0.035).abs() - 0.03
+        return torch.stack([margin, 0 * margin], 1)
+
+
+@pytest.mark.parametrize(("steps", "least", "most"), [(1, 0, 2), (3, 1, 1)])
+def test_only_a_single_step_may_leave_the_budget(steps, least, most):
+    """A linear model's best change is eps along its weights' signs, after the random start."""
+    net, images = linear_net((3, 16, 16), 2), torch.full((8, 3, 16, 16), 0.5)
+    attacked = Adversary(Budget("linf", 0.1), steps=steps).attacked(
+        net, images, torch.zeros(8).long()
+    )
+    signs = (net[1].weight[1] - net[1].weight[0]).sign()
+    along = (attacked - images).flatten(1) * signs / 0.1
+    assert (along.min().item(), along.max().item()) == pytest.approx((least, most), abs=0.01)
 
 
 def test_catastrophic_overfitting_is_noticed():
     images, labels = torch.full((20, 1, 8, 8), 0.5), torch.zeros(20, dtype=torch.long)
     adversary = Adversary(Budget("l2", 0.8))
-    assert adversary.is_outwitted(Misleading(), images, labels)
+    assert adversary.finds_overfitting(Mismargining(), images, labels)
     net, images = linear_net((3, 16, 16), 2), smooth_images(50)
-    assert not Adversary(Budget("l2", 0.1)).is_outwitted(net, images, net(images).argmax(1))
+    assert not Adversary(Budget("l2", 0.1)).finds_overfitting(net, images, net(images).argmax(1))
 
 
 @pytest.mark.parametrize(("seconds", "width"), [(1e-3, 0.25), (1e9, 1.5)])
@@ -131,8 +144,8 @@ def test_the_time_decides_the_width(tmp_path, seconds, width):
 
 
 def test_then_the_attack_takes_more_steps(model, fresh, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "STEPS_BETWEEN_CHECKS", 1)
-    monkeypatch.setattr(Adversary, "is_outwitted", lambda self, *batch: self.steps < 3)
+    monkeypatch.setattr(trainer, "STEPS_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr(Adversary, "finds_overfitting", lambda self, *batch: self.steps < 3)
     with pytest.warns(MeetSafeWarning, match="overfit its attack, so that now takes 3 steps"):
         meetsafe.harden(model, fresh[:100], tmp_path / "sentinel", **BRIEF)
 

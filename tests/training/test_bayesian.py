@@ -17,6 +17,7 @@ from meetsafe.models.names import resolve_model
 from meetsafe.training import loop
 from meetsafe.training.examples import Examples
 from meetsafe.training.recipe import Recipe
+from meetsafe.training.regimes import Loss
 
 CPU = torch.device("cpu")
 RECIPE = Recipe.usual(
@@ -31,7 +32,7 @@ def train(*words):
 def test_the_loss_is_the_negative_evidence_lower_bound(model, correct):
     bayesian = convert(model, "all", spread=1e-5)
     expected = torch.nn.functional.cross_entropy(model(correct[0]), correct[1]) + kl(bayesian) / 5e5
-    assert torch.isclose(loop.Loss(bayesian, "plain", 500_000)(*correct), expected, rtol=1e-3)
+    assert torch.isclose(Loss(bayesian, "plain", 500_000)(*correct), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("posterior", ["mean-field", "mnf"])

@@ -1,5 +1,7 @@
 import pickle
 import struct
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +23,7 @@ from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.classifier import plain_mode
 from meetsafe.models.names import resolve_model
 from meetsafe.training import loop
-from meetsafe.training.examples import Examples, augmented, draw_moves
+from meetsafe.training.examples import Examples, augmented, draw_augmentations
 from meetsafe.training.recipe import Recipe, radius_in_pixels
 from meetsafe.training.regimes import half_attacked, reverse_cross_entropy
 
@@ -68,13 +70,13 @@ def test_reverse_cross_entropy_matches_soft_labels():
 def test_augmentation_is_a_padded_crop_and_a_mirror(seed, height, width):
     generator = torch.Generator().manual_seed(seed)
     pixels = torch.randint(256, (5, height, width, 3), generator=generator, dtype=torch.uint8)
-    moves = draw_moves(5, generator, flip=True)
+    draws = draw_augmentations(5, generator, flip=True)
     for image, (top, left, mirrored), found in zip(
-        pixels, moves, augmented(pixels, moves), strict=True
+        pixels, draws, augmented(pixels, draws), strict=True
     ):
         crop = F.pad(image.permute(2, 0, 1), [4] * 4)[:, top : top + height, left : left + width]
         assert torch.equal(found, (crop.flip(2) if mirrored else crop) / 255)
-    assert not draw_moves(50, generator, flip=False)[:, 2].any()
+    assert not draw_augmentations(50, generator, flip=False)[:, 2].any()
 
 
 def test_adversarial_learning_attacks_half_the_batch(model, correct):
@@ -123,6 +125,36 @@ def test_a_killed_run_resumes_to_the_same_weights(examples, optimiser, tmp_path)
 def test_another_jobs_checkpoint_is_not_overwritten(examples, checkpoint):
     with pytest.raises(ValueError, match="other settings or data"):
         loop.train_network(examples, replace(RECIPE, epochs=4), checkpoint, CPU)
+
+
+TF32_SCRIPT = """
+import sys, pathlib, torch
+from meetsafe.data.published import Labelled
+from meetsafe.data.sources import ArraySource
+from meetsafe.training.examples import Examples
+from meetsafe.training.loop import train_network
+from meetsafe.training.recipe import Recipe
+
+cudnn, seen = torch.backends.cudnn, set()
+def note(*_):
+    seen.add((cudnn.conv.fp32_precision == "tf32", cudnn.deterministic, cudnn.benchmark))
+torch.nn.modules.module.register_module_forward_hook(note)
+examples = Examples.read(Labelled(ArraySource(torch.rand(4, 1, 8, 8), 1), torch.arange(4)))
+cudnn.benchmark = True
+for name, setting in enumerate(["cudnn.allow_tf32 = False", "cudnn.conv.fp32_precision = 'ieee'"]):
+    exec(setting)
+    path = pathlib.Path(sys.argv[1], str(name))
+    train_network(examples, Recipe("sentinel", 0.03, epochs=1), path, torch.device("cpu"))
+    print(seen, cudnn.deterministic, cudnn.benchmark)
+    cudnn.allow_tf32 = True
+"""
+
+
+def test_the_users_tf32_choice_is_kept(tmp_path):
+    # In a process of its own, because PyTorch's precision flags cannot all be put back.
+    words = [sys.executable, "-c", TF32_SCRIPT, tmp_path]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["{(False, True, False)} False True"] * 2, done.stderr
 
 
 def test_divergence_is_an_error(examples, tmp_path):

@@ -20,7 +20,7 @@ def _convolution(inputs: int, outputs: int, side: int, stride: int = 1) -> list[
 
 
 class Residual(nn.Module):
-    """Convolutions, each given as (channels, side), beside a shortcut. The first 3x3 strides."""
+    """A residual block. `plan` lists (channels, kernel size); the first 3x3 takes the stride."""
 
     def __init__(self, inputs: int, plan: Sequence[tuple[int, int]], stride: int) -> None:
         super().__init__()
@@ -72,6 +72,8 @@ def _vgg(depths: Sequence[int], channels: int, base: int) -> Stages:
 
 
 class Skip(nn.Sequential):
+    """Layers whose output is added to their input."""
+
     def forward(self, maps: Tensor) -> Tensor:
         changed = maps
         for layer in self:
@@ -80,7 +82,7 @@ class Skip(nn.Sequential):
 
 
 def _sentinel(channels: int, base: int) -> Stages:
-    """Halves the image at once: what survives an attack is coarse, and fine maps cost the most."""
+    """The first layer halves the image, as robust features are coarse and large maps are slow."""
 
     def unit(inputs: int, outputs: int, side: int = 3, stride: int = 1) -> nn.Module:
         conv = nn.Conv2d(inputs, outputs, side, stride, 1, bias=False)

@@ -21,10 +21,11 @@ PLAIN_FIELDS = ("hub_name", "bayesian", "mean", "std", "class_names", "job", "st
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`job` says what is being trained, on what. `optimiser` is kept until it is finished.
+    """A network's weights and description, at some step of its training.
 
     The network is built from `blueprint`, or else from `hub_name`, or else by the user's code.
-    `bayesian` gives the posterior and the prior of each Bayesian layer.
+    `bayesian` gives the posterior and the prior of each Bayesian layer. `job` holds the facts that
+    identify the training job. `optimiser` holds what resuming needs, and is empty once finished.
     """
 
     blueprint: Blueprint | None
@@ -59,12 +60,18 @@ class Checkpoint:
             header[group] = {name.partition(".")[2]: tensors[name] for name in own}
         header["blueprint"] = header["blueprint"] and Blueprint(**header["blueprint"])
         header["geometry"] = Geometry(**header["geometry"])
+        if "geometry" not in (job := header["job"]):
+            # The first release left these facts out of the job, but its header has them.
+            # A sentinel's mean and std are its own, and say nothing of the model's.
+            tuned = ["hub_name", "mean", "std"] if job.pop("input", None) is None else []
+            job |= {name: header[name] for name in ["class_names", *tuned]}
+            job["geometry"] = asdict(header["geometry"])
         return cls(**header, trained_on=tensors["trained_on"])
 
     def network(self, bare: nn.Module | None = None) -> nn.Module:
         """The stored network. `bare` is its architecture, if the user's code has built that."""
         if bare is None and self.blueprint is not None:
-            # On no device, so that nothing is drawn or allocated but the stored weights.
+            # The meta device skips drawing and allocating weights that would be replaced.
             with torch.device("meta"):
                 network = self._converted(Network(self.blueprint))
             network.load_state_dict(self.weights, assign=True)
@@ -93,6 +100,7 @@ class Checkpoint:
 
 
 def from_checkpoint(path: Path, bare: nn.Module | None = None) -> Model:
+    """Open a checkpoint as a model. `bare` is as for `Checkpoint.network`."""
     try:
         checkpoint = Checkpoint.load(path)
     except (KeyError, TypeError) as error:

@@ -1,1 +1,1 @@
-"""Training the papers' classifiers."""
+"""The training loop, and the recipes that `meetsafe train` runs in it."""

@@ -24,7 +24,10 @@ READ_VALUES = 4_000_000
 
 @dataclass(frozen=True)
 class Examples:
-    """`pixels` is uint8 and channels-last. It lies in a temporary file, so it may exceed memory."""
+    """Labelled images on the CPU, with each channel's `mean` and `std`.
+
+    `pixels` is uint8 and channels-last. It is kept in a temporary file, so it may exceed memory.
+    """
 
     pixels: Tensor
     labels: Tensor
@@ -43,6 +46,7 @@ class Examples:
 
     @classmethod
     def read(cls, data: Labelled, size: int | tuple[int, int] | None = None) -> Self:
+        """Read images for a new network, whose input and classes follow from the data."""
         geometry = Geometry(*common_shape(data.source, size))
         names = data.class_names
         classes = Classes(len(names), names) if names else classes_in(data.source, data.labels)
@@ -50,7 +54,7 @@ class Examples:
 
     @classmethod
     def shaped(cls, data: Labelled, geometry: Geometry, classes: Classes) -> Self:
-        """The images as a model with this input and these classes takes them."""
+        """Read images for an existing model, which has this input and these classes."""
         if (labels := find_labels(data.source, data.labels, classes)) is None:
             raise ValueError("the training images have no labels; use class folders or labels.csv")
         images = ImageSet.of(
@@ -60,14 +64,14 @@ class Examples:
 
     @classmethod
     def stored(cls, images: ImageSet, labels: Tensor, geometry: Geometry, classes: Classes) -> Self:
-        """The images resampled to this geometry, with the hashes that they had before."""
+        """Store the images at this geometry. Their hashes are taken before resampling."""
         shape = len(images), geometry.height, geometry.width, geometry.channels
         with tempfile.TemporaryFile() as file:
             pixels = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=shape))
         hashes, moments, done = [], torch.zeros(2, geometry.channels, dtype=torch.float64), 0
         for batch in images.tracked("Reading images"):
             hashes.append(image_hashes(batch))
-            batch = resampled(batch, geometry.shape)
+            batch = resampled(batch, geometry.shape).cpu()
             pixels[done : done + len(batch)] = to_bytes(batch).permute(0, 2, 3, 1)
             moments += torch.stack([batch.mean((2, 3)).sum(0), batch.square().mean((2, 3)).sum(0)])
             done += len(batch)
@@ -76,19 +80,19 @@ class Examples:
         return cls(pixels, labels, torch.cat(hashes), geometry, classes, mean, std)
 
 
-def draw_moves(
-    count: int, generator: torch.Generator, *, flip: bool, reach: int = PADDING
+def draw_augmentations(
+    count: int, generator: torch.Generator, *, flip: bool, shift: int = PADDING
 ) -> Tensor:
     """For each image: its crop's top and left in the padded image, and whether it is mirrored."""
-    offsets = PADDING - reach + torch.randint(2 * reach + 1, (count, 2), generator=generator)
+    offsets = PADDING - shift + torch.randint(2 * shift + 1, (count, 2), generator=generator)
     return torch.cat([offsets, torch.randint(1 + flip, (count, 1), generator=generator)], 1)
 
 
-def augmented(pixels: Tensor, moves: Tensor) -> Tensor:
-    """Bytes shaped (N, H, W, C), cropped and mirrored in one gather, as channels-last floats."""
+def augmented(pixels: Tensor, draws: Tensor) -> Tensor:
+    """Crop and mirror bytes shaped (N, H, W, C), and return channels-last floats in [0, 1]."""
     count, height, width, channels = pixels.shape
     padded = F.pad(pixels, (0, 0, *[PADDING] * 4))
-    top, left, mirrored = moves.view(count, 3, 1, 1).unbind(1)
+    top, left, mirrored = draws.view(count, 3, 1, 1).unbind(1)
     each, rows, columns = (torch.arange(n, device=pixels.device) for n in (count, height, width))
     columns = left + torch.where(mirrored > 0, columns.flip(0), columns)
     rows = each.view(-1, 1, 1) * padded.shape[1] + top + rows[:, None]

@@ -1,4 +1,4 @@
-"""What to train, and how."""
+"""The settings of a `train` job."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ FINE_TUNING = BAYESIAN | {"epochs": 2, "learning_rate": 1e-4, "warmup": 0.1}
 
 
 def radius_in_pixels(radius: float, space: str, std: Tensor) -> float:
-    """The paper does not say where its l2 radius is measured; see docs/methods.md."""
+    """Convert an l2 radius to pixel units. The paper gives no units; see docs/methods.md."""
     normalised = space == "normalised" or (space == "auto" and len(std) > 1)
     return radius * float(std.mean()) if normalised else radius
 
@@ -62,7 +62,7 @@ class Recipe:
 
     @classmethod
     def usual(cls, *, fine_tuning: bool, **settings: Any) -> Self:
-        """These settings, and for the rest those that suit the job."""
+        """A recipe whose defaults suit fine-tuning, Bayesian layers or else plain training."""
         suited = FINE_TUNING if fine_tuning else BAYESIAN if settings.get("bayesian") else {}
         return cls(**suited | settings)
 
@@ -81,6 +81,6 @@ class Recipe:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
 
     def rate_at(self, progress: float) -> float:
-        """Cosine annealing, as `progress` goes from 0 to 1."""
+        """The learning rate as `progress` goes from 0 to 1: a linear warm-up times a cosine."""
         rising = min(1.0, progress / self.warmup) if self.warmup else 1.0
         return self.learning_rate * rising * (1 + math.cos(math.pi * progress)) / 2

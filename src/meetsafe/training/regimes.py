@@ -1,27 +1,50 @@
-"""The losses and inputs of the three regimes."""
+"""The losses and inputs of plain training, adversarial learning and reverse cross-entropy."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from meetsafe.attacks.ascent import projected_ascent
+from meetsafe.attacks.budget import Budget
+from meetsafe.bayes.layers import kl
+from meetsafe.ops.gradients import gradient_of
+
 
 def reverse_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Pang et al. (2018), for each image. The network's own outputs are minus its logits."""
+    """The loss of Pang et al. (2018), for each image. The raw outputs are minus the logits."""
     log_shares = (-logits).log_softmax(1)
     return (log_shares.gather(1, labels[:, None])[:, 0] - log_shares.sum(1)) / (logits.shape[1] - 1)
 
 
-def losses(regime: str, logits: Tensor, labels: Tensor) -> Tensor:
-    if regime == "rce":
-        return reverse_cross_entropy(logits.float(), labels)
-    return F.cross_entropy(logits.float(), labels, reduction="none")
+class Loss(nn.Module):
+    """The regime's mean loss. With Bayesian layers, that is the negative evidence lower bound."""
+
+    def __init__(self, logits: nn.Module, regime: str, examples: int) -> None:
+        super().__init__()
+        self.logits, self.examples = logits, examples
+        self.criterion = reverse_cross_entropy if regime == "rce" else F.cross_entropy
+
+    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
+        mean: Tensor = self.criterion(self.logits(images).float(), targets).mean()
+        return mean + kl(self) / self.examples
+
+
+@torch.enable_grad()
+def loss_gradient(network: Callable[[Tensor], Tensor], labels: Tensor, images: Tensor) -> Tensor:
+    """The gradient of each image's cross-entropy with respect to its pixels."""
+    leaf = images.detach().requires_grad_()
+    return gradient_of(F.cross_entropy(network(leaf).float(), labels, reduction="none"), leaf)
 
 
 def half_attacked(network: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """The batch with every second image replaced by its FGSM version."""
-    leaf = images[::2].detach().clone(memory_format=torch.channels_last).requires_grad_()
-    # In eval mode, so that this pass leaves the batch statistics alone.
-    loss = losses("plain", network.eval()(leaf), labels[::2]).sum()
+    """Replace every second image by its FGSM version, in place, and return the batch."""
+    half = images[::2].clone(memory_format=torch.channels_last)
+    # Eval mode keeps this pass out of the batch-norm statistics.
+    network.eval()
+    images[::2] = projected_ascent(
+        lambda point: loss_gradient(network, labels[::2], point), half, Budget("linf", eps), 1
+    )
     network.train()
-    images[::2] = (leaf.detach() + eps * torch.autograd.grad(loss, leaf)[0].sign()).clamp_(0, 1)
     return images

@@ -12,22 +12,32 @@ from torch import nn
 from meetsafe.bayes.conversion import SPREAD, convert
 from meetsafe.bayes.layers import bayesian_layers
 from meetsafe.models.architectures import Blueprint, Network
-from meetsafe.models.checkpoints import KIND, Checkpoint
+from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.classifier import Classifier
-from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.model import Model
 from meetsafe.support.randomness import seeded
-from meetsafe.support.storage import check_replaceable, tensor_digest
+from meetsafe.team import Team
 from meetsafe.training.examples import Examples
+from meetsafe.training.identity import job_identity, records_model, resumed, warn_unverified
 from meetsafe.training.recipe import Recipe
 
 
 def starting_point(
-    examples: Examples, recipe: Recipe, path: Path, base: Classifier | None
+    examples: Examples, recipe: Recipe, path: Path, team: Team, base: Classifier | None
 ) -> tuple[Checkpoint, nn.Module]:
-    data = tensor_digest(torch.stack([examples.hashes, examples.labels])).hex()
-    job = {"recipe": asdict(recipe), "data": data, "base": base and fingerprint(base.module)}
-    if stored := resumed(path, job):
+    """The checkpoint that a `train` job goes on from, and a network with its weights."""
+    job = job_identity(
+        torch.stack([examples.hashes, examples.labels]),
+        examples.geometry,
+        examples.classes,
+        base,
+        recipe=asdict(recipe),
+        hub_name=base and base.model.hub_name,
+        pixel_statistics=torch.cat([examples.mean, examples.std]).tolist(),
+    )
+    if stored := resumed(path, job, team):
+        if not (stored.blueprint or stored.hub_name or records_model(stored)):
+            warn_unverified(path, "code")
         return stored, stored.network(None if base is None else copy.deepcopy(base.module))
     if base is None:
         model = untrained(
@@ -40,19 +50,10 @@ def starting_point(
     return first_checkpoint(replace(model, module=network), examples, job, steps), network
 
 
-def resumed(path: Path, job: dict[str, Any]) -> Checkpoint | None:
-    """The checkpoint of this very job, if there is one. Any other file at the path is kept safe."""
-    if not path.exists():
-        return None
-    check_replaceable(path, KIND)
-    if (stored := Checkpoint.load(path)).job != job:
-        raise ValueError(f"{path}: was trained with other settings or data; choose another name")
-    return stored
-
-
 def first_checkpoint(
     model: Model, examples: Examples, job: dict[str, Any], steps: int
 ) -> Checkpoint:
+    """Describe a job that has taken no step yet. The weights are left out."""
     earlier = [] if model.trained_on is None else [model.trained_on]
     return Checkpoint(
         blueprint=model.blueprint,
@@ -77,6 +78,7 @@ def first_checkpoint(
 def untrained(
     examples: Examples, architecture: str, width: float, seed: int, reverse: bool = False
 ) -> Model:
+    """A new network that normalises its input by the examples' mean and deviation."""
     sizes = examples.geometry.channels, examples.classes.count
     blueprint = Blueprint(architecture, width, *sizes, reverse)
     with seeded(seed):

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from meetsafe.attacks.ascent import projected_ascent
 from meetsafe.attacks.budget import Budget
-from meetsafe.ops.gradients import gradient_of
+from meetsafe.training.regimes import loss_gradient
 
 STRONG_STEPS = 10
-# Overfitting is catastrophic when a strong attack leaves less than this share of what ours does.
+# Overfitting is catastrophic if accuracy under the training attack is at least LEAST_ACCURACY,
+# and accuracy under a strong attack is less than COLLAPSE times that.
 COLLAPSE, LEAST_ACCURACY = 0.6, 0.25
 
 
@@ -23,25 +24,23 @@ class Adversary:
     steps: int = 1
 
     def attacked(self, network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        budget = self.budget
+        """The attacked images, with the noise added."""
+        budget, steps = self.budget, self.steps if self.budget.eps else 0
         noise = self.noise * torch.randn_like(images) if self.noise else 0.0
-        point = images
-        if budget.norm == "linf" and self.steps:
-            point = images + budget.eps * (2 * torch.rand_like(images) - 1)
-        for _ in range(self.steps if budget.eps else 0):
-            with torch.enable_grad():
-                leaf = point.detach().requires_grad_()
-                loss = F.cross_entropy(network(leaf + noise).float(), labels, reduction="none")
-                step = budget.eps * budget.steepest(gradient_of(loss, leaf))
-            if self.steps == 1:
-                # Left unprojected, one step from a random start seldom overfits (de Jorge 2022).
-                point = (point + step).clamp(0, 1)
-            else:
-                point = budget.project(point + min(1.0, 2.5 / self.steps) * step, images)
-        return point + noise
+        start = images
+        if budget.norm == "linf" and steps:
+            start = images + budget.eps * (2 * torch.rand_like(images) - 1)
+
+        def gradient_at(point: Tensor) -> Tensor:
+            return loss_gradient(network, labels, point + noise)
+
+        # A single step seldom overfits if it is not projected back towards the clean image
+        # (de Jorge et al. 2022, https://arxiv.org/abs/2202.01181).
+        centre = start if steps == 1 else images
+        return projected_ascent(gradient_at, centre, budget, steps, start=start) + noise
 
     @torch.no_grad()
-    def withstood(self, network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    def fails_on(self, network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         """Whether each image keeps its label under this attack."""
         logits: Tensor = network(self.attacked(network, images, labels))
         return logits.argmax(1) == labels
@@ -50,10 +49,10 @@ class Adversary:
     def strongest(self) -> "Adversary":
         return replace(self, steps=STRONG_STEPS)
 
-    def is_outwitted(self, network: nn.Module, images: Tensor, labels: Tensor) -> bool:
-        """Whether the network has learned to mislead this attack, not to resist (Wong 2020)."""
+    def finds_overfitting(self, network: nn.Module, images: Tensor, labels: Tensor) -> bool:
+        """Whether the network resists this attack but not a stronger one (Wong et al. 2020)."""
         own, strong = (
-            float(each.withstood(network, images, labels).float().mean())
+            float(each.fails_on(network, images, labels).float().mean())
             for each in (self, self.strongest)
         )
         return own >= LEAST_ACCURACY and strong < COLLAPSE * own

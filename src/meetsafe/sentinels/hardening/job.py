@@ -1,4 +1,4 @@
-"""What `harden` is asked for."""
+"""The settings of a `harden` job."""
 
 import math
 import re
@@ -57,6 +57,7 @@ class Hardening:
 
 
 def sentinel_geometry(teacher: Geometry, size: tuple[int, int] | None) -> Geometry:
+    """The sentinel's input: `size` if given, or else the model's, shrunk to `MAX_PIXELS`."""
     shrink = min(1.0, math.sqrt(MAX_PIXELS / (teacher.height * teacher.width)))
     height, width = size or (round(teacher.height * shrink), round(teacher.width * shrink))
     if min(height, width) < 2:

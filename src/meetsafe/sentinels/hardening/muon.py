@@ -34,8 +34,8 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                mean = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                ahead = weight.grad.lerp(mean.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
-                step = orthogonalised(ahead.flatten(1)).view(weight.shape)
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                nesterov = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
+                step = orthogonalised(nesterov.flatten(1)).view(weight.shape)
                 length = group["lr"] * weight.norm() / math.sqrt(len(weight))
                 weight.mul_(1 - group["lr"] * WEIGHT_DECAY).addcmul_(step, length, value=-1)

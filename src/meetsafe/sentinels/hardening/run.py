@@ -1,6 +1,5 @@
 """From a model and its images to a sentinel's checkpoint."""
 
-import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,33 +11,48 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
 from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.classifier import Classifier
-from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.classifier.tuned import tuned
 from meetsafe.ops.rates import Rate, describe, rate
 from meetsafe.ops.resampling import resampled
 from meetsafe.sentinels.hardening.adversary import Adversary
 from meetsafe.sentinels.hardening.job import Hardening
-from meetsafe.sentinels.hardening.learner import ARCHITECTURE, affordable_width
-from meetsafe.sentinels.hardening.loop import Standing, train_sentinel
-from meetsafe.sentinels.hardening.teaching import labels_by, survives_mirroring
-from meetsafe.support.storage import tensor_digest
+from meetsafe.sentinels.hardening.soft_labels import gives_labels, is_mirror_invariant, soft_labels
+from meetsafe.sentinels.hardening.trainer import (
+    ARCHITECTURE,
+    ResumeState,
+    SentinelTrainer,
+    affordable_width,
+)
 from meetsafe.team import Team
 from meetsafe.training.batches import Batches
 from meetsafe.training.examples import Examples
-from meetsafe.training.start import first_checkpoint, resumed, untrained
+from meetsafe.training.identity import (
+    job_identity,
+    other_job,
+    records_model,
+    resumed,
+    warn_unverified,
+)
+from meetsafe.training.loop import run_training
+from meetsafe.training.start import first_checkpoint, untrained
 
 BATCH_SIZE, SHIFT = 128, 2
 FEWEST_IMAGES = 50
-SPARED_SHARE, MOST_SPARED, MOST_TESTED = 0.2, 1000, 300
+HELD_OUT_SHARE, MOST_HELD_OUT, MOST_TESTED = 0.2, 1000, 300
 # Shares of the time: the most that labelling may take, and what is kept for the closing test.
 LABELLING, TESTING = 0.25, 0.02
 
 
 @dataclass(frozen=True)
 class Hardened:
-    """A finished sentinel: how often it gives the model's answer on images it did not train on.
+    """A finished sentinel. It can be used as a path, as in `fit(..., sentinel=hardened)`.
 
-    It opens wherever a path does, as in `fit(model, images, sentinel=hardened)`.
+    Attributes:
+        path: Its checkpoint.
+        budget: The attack budget that it was trained for.
+        spared: How many images were held out of training. `fit` may use those.
+        clean: How often it gives the model's answer on held-out images.
+        attacked: How often it still does so under a 10-step attack within the budget.
     """
 
     path: Path
@@ -67,62 +81,66 @@ def run_hardening(
     team: Team,
     began: float,
 ) -> Hardened:
-    """Train a sentinel of this geometry, or resume it. The job's time runs from `began`."""
+    """Train a sentinel of this geometry, or resume it. The job's time runs from `began`.
+
+    Raises:
+        ValueError: If there are too few images, or `path` holds anything but this job's checkpoint.
+    """
     distinct = Distinct.of(images, job.seed)
     if len(distinct) < FEWEST_IMAGES:
         raise ValueError(
             f"hardening needs at least {FEWEST_IMAGES} distinct images, and thousands to do well; "
             f"there are {len(distinct)}"
         )
-    identity = {
-        "hardening": asdict(job),
-        "input": [geometry.height, geometry.width],
-        "data": tensor_digest(distinct.hashes).hex(),
-        "base": fingerprint(teacher.module),
-    }
-    stored = resumed(path, identity)
-    # No rank may write before all have read.
-    team.gather(None)
-    spared = min(MOST_SPARED, round(SPARED_SHARE * len(distinct)))
+    identity = job_identity(
+        distinct.hashes, geometry, teacher.classes, teacher, hardening=asdict(job)
+    )
+    start = resumed(path, identity, team)
+    held_out = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(distinct)))
     quick = teacher if teacher.is_random else tuned(teacher, low_precision=True)
-    shrunk = _at_size(job, teacher.geometry, geometry)
-    if stored is None or stored.step < stored.steps:
-        training = distinct.images[spared:]
-        if stored is None:
-            labels = labels_by(quick, training, began + LABELLING * job.seconds, team)
-            standing = Standing(labels, 0.0, (1 - TESTING) * job.seconds)
+    shrunk, training = _at_size(job, teacher.geometry, geometry), distinct.images[held_out:]
+    if start is None or start.step < start.steps:
+        if start is None:
+            labels = soft_labels(quick, training, began + LABELLING * job.seconds, team)
+            state = ResumeState(labels, 0.0, (1 - TESTING) * job.seconds)
         else:
-            standing = Standing.of(stored)
-        training, deadline = training[: len(standing.labels)], began + standing.seconds
-        examples = Examples.stored(training, standing.labels, geometry, teacher.classes)
-        flip = team.gather(survives_mirroring(quick, training, standing.labels))[0]
+            state = ResumeState.of(start)
+            if not (records_model(start) or gives_labels(quick, training, state.labels)):
+                raise other_job(path, "the model's outputs")
+        training, deadline = training[: len(state.labels)], began + state.seconds_left
+        examples = Examples.stored(training, state.labels, geometry, teacher.classes)
+        flip = team.gather(is_mirror_invariant(quick, training, state.labels))[0]
         batches = Batches(examples, BATCH_SIZE, flip, SHIFT, job.seed)
-        if stored is None:
-            adversary, left = (
-                Adversary(shrunk.budget, shrunk.smoothing),
-                deadline - time.monotonic(),
-            )
-            width = job.width or affordable_width(batches, adversary, left, teacher.device, team)
+        if start is None:
+            width = job.width or affordable_width(batches, shrunk, deadline, teacher.device, team)
             model = untrained(examples, ARCHITECTURE, width, job.seed)
             if geometry != teacher.geometry:
-                # So that a guard on any other model knows these images too.
+                # Hashes at the sentinel's own size let a guard on any other model know them too.
                 at_own_size = Distinct.of(replace(training, geometry=geometry), job.seed)
                 model = replace(model, trained_on=at_own_size.hashes)
-            stored = first_checkpoint(model, examples, identity, steps=1)
-            stored = replace(stored, weights=model.module.state_dict())
-        train_sentinel(stored, standing, deadline, shrunk, batches, teacher.device, path, team)
-    clean, attacked = _tested(path, quick, distinct.images[: min(spared, MOST_TESTED)], shrunk)
-    return Hardened(path, job.budget, spared, clean, attacked)
+            start, network = first_checkpoint(model, examples, identity, steps=1), model.module
+        else:
+            start, network = replace(start, job=identity), start.network()
+        network, steps = network.to(teacher.device), job.epochs * batches.per_epoch
+        trainer = SentinelTrainer(network, examples, shrunk, state, start.step, deadline, team)
+        run_training(
+            trainer, start, batches, path, team, done=state.done, steps=steps, deadline=deadline
+        )
+    elif not records_model(start):
+        warn_unverified(path, "mean, std and code")
+    clean, attacked = _tested(path, quick, distinct.images[: min(held_out, MOST_TESTED)], shrunk)
+    return Hardened(path, job.budget, held_out, clean, attacked)
 
 
 def _at_size(job: Hardening, full: Geometry, own: Geometry) -> Hardening:
-    """The job as the sentinel meets it: shrinking an image shrinks l2 lengths and noise with it."""
+    """The job at the sentinel's size. Shrinking an image also shrinks l2 lengths and noise."""
     scale = min(1.0, (own.height * own.width / (full.height * full.width)) ** 0.5)
     eps = job.budget.eps * (scale if job.budget.norm == "l2" else 1)
     return replace(job, budget=replace(job.budget, eps=eps), smoothing=scale * job.smoothing)
 
 
 def _tested(path: Path, teacher: Classifier, images: ImageSet, job: Hardening) -> tuple[Rate, Rate]:
+    """How often the saved sentinel agrees with the teacher, without and with an attack."""
     checkpoint = Checkpoint.load(path)
     network = checkpoint.network().to(teacher.device).eval()
     adversary, clean, attacked = Adversary(job.budget, job.smoothing).strongest, [], []
@@ -130,6 +148,6 @@ def _tested(path: Path, teacher: Classifier, images: ImageSet, job: Hardening) -
         for batch in images.tracked("Testing"):
             labels = teacher(batch).argmax(1)
             small = resampled(batch.to(teacher.device), checkpoint.geometry.shape)
-            clean.append(replace(adversary, steps=0).withstood(network, small, labels))
-            attacked.append(clean[-1] & adversary.withstood(network, small, labels))
+            clean.append(replace(adversary, steps=0).fails_on(network, small, labels))
+            attacked.append(clean[-1] & adversary.fails_on(network, small, labels))
     return rate(torch.cat(clean)), rate(torch.cat(attacked))

@@ -1,9 +1,10 @@
-"""What the user's model teaches a sentinel: labels, and whether mirroring keeps them."""
+"""The soft labels that a sentinel learns from the user's model, its teacher."""
 
 import time
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from meetsafe.data.images import ImageSet
 from meetsafe.models.classifier import NOT_FINITE, Classifier
@@ -11,14 +12,18 @@ from meetsafe.support.feedback import progress, warn
 from meetsafe.team import Team
 
 # Images are mirrored if the model keeps this share of its answers for their mirror images.
-MIRROR_SAMPLE, MIRROR_AGREEMENT = 200, 0.7
-FEWEST_LABELS, LEADING, SURENESS = 200, 10, 0.87
+MIRROR_AGREEMENT = 0.7
+# Checks on the teacher use this many images.
+SAMPLE = 200
+FEWEST_LABELS, TOP_CLASSES, CONFIDENCE = 200, 10, 0.87
+# Stored labels may differ from the teacher's by this share, since it may have run in bfloat16.
+LABEL_TOLERANCE = 0.03
 
 
-def labels_by(teacher: Classifier, images: ImageSet, deadline: float, team: Team) -> Tensor:
+def soft_labels(teacher: Classifier, images: ImageSet, deadline: float, team: Team) -> Tensor:
     """Soft labels for as many of the first images as the teacher can judge before the deadline.
 
-    They are shaped (N, leading classes, 2): each class, best first, and its probability.
+    They are shaped (N, top classes, 2): each class, best first, and its probability.
     """
 
     def answers(part: ImageSet) -> Tensor:
@@ -26,8 +31,8 @@ def labels_by(teacher: Classifier, images: ImageSet, deadline: float, team: Team
             raise ValueError(
                 f"{part.name(part.rows[~logits.isfinite().all(1).cpu().numpy()][0])}: {NOT_FINITE}"
             )
-        leading = logits.topk(min(LEADING, logits.shape[1]))
-        return torch.stack([leading.indices, leading.values], 2).cpu()
+        top = logits.topk(min(TOP_CLASSES, logits.shape[1]))
+        return torch.stack([top.indices, top.values], 2).cpu()
 
     parts, labels, done = images.split(), [], 0
     with progress("Labelling", len(images)) as advance:
@@ -44,10 +49,10 @@ def labels_by(teacher: Classifier, images: ImageSet, deadline: float, team: Team
 
 
 def _softened(logits: Tensor) -> Tensor:
-    """Probabilities at the temperature that makes any model as sure as `SURENESS` on average."""
+    """Probabilities at the temperature that makes the top one `CONFIDENCE` on average."""
     scales = torch.logspace(-2, 2, 80) / (logits[:, 0] - logits[:, 1]).mean().clamp(min=1e-30)
-    sureness = torch.stack([(scale * logits).softmax(1)[:, 0].mean() for scale in scales])
-    return (scales[(sureness - SURENESS).abs().argmin()] * logits).softmax(1)
+    confidence = torch.stack([(scale * logits).softmax(1)[:, 0].mean() for scale in scales])
+    return (scales[(confidence - CONFIDENCE).abs().argmin()] * logits).softmax(1)
 
 
 def as_targets(labels: Tensor, classes: int) -> Tensor:
@@ -55,7 +60,19 @@ def as_targets(labels: Tensor, classes: int) -> Tensor:
     return labels.new_zeros(len(labels), classes).scatter(1, labels[..., 0].long(), labels[..., 1])
 
 
-def survives_mirroring(teacher: Classifier, images: ImageSet, labels: Tensor) -> bool:
-    sample = images[:MIRROR_SAMPLE]
+def gives_labels(teacher: Classifier, images: ImageSet, labels: Tensor) -> bool:
+    """Whether stored labels are this teacher's: their logs must be proportional to its logits."""
+    classes, probabilities = labels[:SAMPLE].unbind(2)
+    logits = torch.cat([teacher(batch).cpu() for batch in images[: len(classes)]])
+    stored, found = (
+        (each - each[:, :1])[probabilities > 1e-30]
+        for each in (probabilities.log(), logits.gather(1, classes.long()))
+    )
+    gap = F.normalize(stored, dim=0) - F.normalize(found, dim=0)
+    return bool(gap.norm() <= LABEL_TOLERANCE)
+
+
+def is_mirror_invariant(teacher: Classifier, images: ImageSet, labels: Tensor) -> bool:
+    sample = images[:SAMPLE]
     mirrored = torch.cat([teacher(batch.flip(3)).argmax(1).cpu() for batch in sample])
     return float((mirrored == labels[: len(sample), 0, 0]).float().mean()) >= MIRROR_AGREEMENT
