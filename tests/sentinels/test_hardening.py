@@ -46,14 +46,21 @@ def test_orthogonalising_keeps_singular_vectors_and_evens_their_values(seed, row
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     values = left.T @ orthogonalised(matrix) @ right.T
     assert torch.allclose(values, values.diag().diag(), atol=1e-3)
-    assert ((values.diag() > 0.1) & (values.diag() < 2)).all()
+    assert ((values.diag() > 0.3) & (values.diag() < 2)).all()
+
+
+def test_orthogonalising_evens_the_whole_range_of_singular_values():
+    values = torch.logspace(-2.5, 0, 2000)
+    pairs = torch.stack([values, (1 - values.square()).sqrt()], 1)
+    evened = torch.stack([orthogonalised(pair.diag())[0, 0] for pair in pairs])
+    assert 0.3 < evened.min() < evened.max() < 2
 
 
 def test_it_learns_from_the_model_alone_and_fit_avoids_its_images(model, fresh, correct, tmp_path):
     before = [weight.clone() for weight in model.state_dict().values()]
-    hardened = meetsafe.harden(model, fresh[300:], tmp_path / "sentinel", **BRIEF)
+    hardened = meetsafe.harden(model, fresh[300:], tmp_path / "sentinel", **BRIEF | {"epochs": 14})
     assert all(map(torch.equal, before, model.state_dict().values()))
-    assert hardened.clean["value"] > 0.6
+    assert hardened.clean["value"] > 0.7
     attacks = [
         meetsafe.attack(each, *correct, eps="16/255", steps=10) for each in (model, hardened)
     ]

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor
 
 MOMENTUM, WEIGHT_DECAY = 0.85, 0.05
-# Odd polynomials that together take singular values towards 1 (Amsel et al. 2025).
-POLYNOMIALS = ((8.287, -23.596, 17.3), (4.107, -2.948, 0.545), (3.949, -2.909, 0.552))
+# Odd polynomials that together take singular values towards 1, as in Amsel et al. (2025). Each is
+# the minimax fit to 1 on the range left by the one before, starting from [0.0025, 1]. The last is
+# scaled by 1.08, which trains slightly better.
+POLYNOMIALS = ((8.4052, -24.8508, 18.4246), (4.0695, -3.0173, 0.5666), (3.8891, -2.9006, 0.5714))
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """A wide matrix with the same singular vectors, and singular values between 0 and 2."""
+    """A wide matrix with the same singular vectors, and singular values that are nearly even.
+
+    Any that was above 0.3% of the matrix's norm ends between 0.3 and 2. Smaller ones end lower.
+    """
     matrix = matrix / (1.01 * matrix.norm() + 1e-12)
     for linear, cubic, quintic in POLYNOMIALS:
         gram = matrix @ matrix.T
