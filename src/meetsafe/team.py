@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed, nn
@@ -74,7 +74,8 @@ def launched() -> Iterator[Team]:
         team = Team(distributed.get_rank(), distributed.get_world_size())
         # All ranks must make the same choice, though their machines may differ.
         if all(team.gather(local_rank < gpus and distributed.is_nccl_available())):
-            team = replace(team, nccl=distributed.new_group(backend="nccl", timeout=TIMEOUT))
+            group = distributed.new_group(backend="nccl", timeout=TIMEOUT)
+            team = replace(team, nccl=cast("distributed.ProcessGroup", group))
         yield team
     finally:
         distributed.destroy_process_group()

@@ -17,7 +17,7 @@ MIRROR_AGREEMENT = 0.7
 SAMPLE = 200
 FEWEST_LABELS, TOP_CLASSES, CONFIDENCE = 200, 10, 0.87
 # Stored labels may differ from the teacher's by this share, since it may have run in bfloat16.
-LABEL_TOLERANCE = 0.03
+LABEL_TOLERANCE = 0.01
 
 
 def soft_labels(teacher: Classifier, images: ImageSet, deadline: float, team: Team) -> Tensor:
