@@ -7,9 +7,11 @@ from PIL import Image
 
 import meetsafe
 from meetsafe import MeetSafeWarning
+from meetsafe.attacks.field.common import OwnBudget
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.data.geometry import to_pixels
 from meetsafe.models import assets
+from meetsafe.ops.margins import margin
 
 BUDGETS = {"linf": 51 / 255, "l2": 5.0}
 every_attack = pytest.mark.parametrize(
@@ -22,8 +24,15 @@ ENOUGH = {
     "perc-al": {"steps": 60},
     "shadow": {"steps": 60},
     "square": {"steps": 600},
+    "universal": {"steps": 30},
+    "patch": {"area": 0.25},
+    "universal-patch": {"steps": 30, "area": 0.5},
+    "colour": {"mix": 1.0},
 }
 BRIEF = {"fgsm": {}, "cw": {"steps": 3, "rounds": 2}, "adaptive": {"steps": 3, "queries": 5}}
+BRIEF |= {"spatial": {"tries": 2}, "colour": {"tries": 2}, "corruption": {}}
+# These cannot fit a change to each image, or only a rough one, so they win less often.
+ROUGH = {"coarse", "universal-patch", "spatial", "colour", "corruption"}
 
 
 class Colour(Wrapped):
@@ -49,7 +58,14 @@ def few(correct):
 
 
 def run(model, few, method, norm, **options):
-    return meetsafe.attack(model, *few, method, **{"norm": norm, "eps": BUDGETS[norm]} | options)
+    usual = {"norm": norm, "eps": eps_for(method, norm)}
+    if method == "transfer":
+        usual["source"] = Colour(assets.model(), None)
+    return meetsafe.attack(model, *few, method, **usual | options)
+
+
+def eps_for(method, norm):
+    return None if issubclass(ATTACKS[method], OwnBudget) else BUDGETS[norm]
 
 
 def brief(method):
@@ -67,9 +83,13 @@ def test_results_are_8_bit_inside_the_budget_and_rechecked(model, few, method, n
     assert on_grid(result.images)
     assert 0 <= result.images.min() <= result.images.max() <= 1
     assert torch.allclose(result.distance, distance)
-    assert distance.max() <= BUDGETS[norm] + 1e-5
+    assert distance.max() <= (eps_for(method, norm) or 1) + 1e-5
     assert torch.equal(result.success, predicted == target if targeted else predicted != labels)
-    assert result.success.sum() >= (1 if method in {"fgsm", "square"} and targeted else 8)
+    if method in ROUGH and targeted:
+        assert margin(model(result.images), target).mean() > margin(model(images), target).mean()
+    else:
+        is_weak = method in ROUGH or (method in {"fgsm", "square"} and targeted)
+        assert result.success.sum() >= (1 if is_weak else 8)
 
 
 @every_attack

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -43,6 +43,10 @@ class Attack(ABC):
     @abstractmethod
     def search(self, task: Task) -> Tensor:
         """A candidate for each image. Gradients are off, but for those that `task` takes."""
+
+    def prepared(self, tasks: Iterable[Task]) -> "Attack":
+        """The attack to run on each batch. Override this to see all of a call's batches first."""
+        return self
 
     @plain_mode()
     def attempt(self, task: Task) -> AttackResult:

@@ -11,6 +11,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.objective import Copies, Objective
 from meetsafe.attacks.task import Task
 from meetsafe.data.images import Batch, ImageSet
+from meetsafe.models.classifier import plain_mode
 from meetsafe.support.feedback import progress
 
 
@@ -30,27 +31,32 @@ class Campaign:
 
     def batches(self) -> Iterator[tuple[Batch, AttackResult]]:
         """Each batch with its result. The batch's `errors` say which entries mean nothing."""
-        generator, device = (
-            torch.Generator().manual_seed(self.seed),
-            self.objective.classifier.device,
-        )
-        copies = None if self.exact else Copies(self.objective)
+        generator, classifier = torch.Generator().manual_seed(self.seed), self.objective.classifier
+        copies, device = None if self.exact else Copies(self.objective), classifier.device
+
+        def task_of(batch: Batch) -> Task:
+            return Task(
+                self.objective,
+                batch.pixels.to(device),
+                self.labels[batch.rows].to(device),
+                None if self.targets is None else self.targets[batch.rows].to(device),
+                self.budget,
+                generator,
+                copies,
+                key_known=self.key_known,
+            )
+
+        def readable_tasks() -> Iterator[Task]:
+            for batch in self.images.batches():
+                if good := [place for place in range(len(batch.rows)) if place not in batch.errors]:
+                    yield task_of(batch)[torch.tensor(good)]
+
+        with plain_mode(), classifier.seeded(self.seed):
+            attack = self.attack.prepared(readable_tasks())
         with progress("Attacking", len(self.images)) as advance:
             for batch in self.images.batches():
-                clean, labels = batch.pixels.to(device), self.labels[batch.rows].to(device)
-                targets = None if self.targets is None else self.targets[batch.rows].to(device)
-                task = Task(
-                    self.objective,
-                    clean,
-                    labels,
-                    targets,
-                    self.budget,
-                    generator,
-                    copies,
-                    key_known=self.key_known,
-                )
-                yield batch, self.attack.attempt(task)
-                advance(len(clean))
+                yield batch, attack.attempt(task_of(batch))
+                advance(len(batch.rows))
 
     def run(self, device: torch.device | str) -> AttackResult:
         """The whole result. An image that cannot be read is an error."""

@@ -1,0 +1,1 @@
+"""Attacks that people make in practice, beyond the textbook ones."""

@@ -1,0 +1,56 @@
+"""Rotating, scaling, shifting and blurring batches of images, differentiably."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def warp_matrices(degrees: Tensor, zoom: Tensor, shift: Tensor, mirrored: Tensor) -> Tensor:
+    """Matrices shaped (..., 2, 3) that lead from a place in a warped image to its source.
+
+    The image is mirrored, enlarged by `zoom`, turned anticlockwise, and moved right and down by
+    `shift`, which is shaped (..., 2). Places are in pixels from the centre.
+    """
+    cos, sin = degrees.deg2rad().cos() / zoom, degrees.deg2rad().sin() / zoom
+    side = 1 - 2 * mirrored.float()
+    linear = torch.stack([side * cos, -side * sin, sin, cos], -1).unflatten(-1, (2, 2))
+    return torch.cat([linear, -linear @ shift[..., None]], -1)
+
+
+def source_grid(matrices: Tensor, source: torch.Size, result: torch.Size) -> Tensor:
+    """Where each pixel of the result comes from. The source spans -1 to 1 in both directions."""
+    down, across = (torch.arange(n, device=matrices.device) - (n - 1) / 2 for n in result[-2:])
+    planes = [
+        (row[:, 0] * across + row[:, 2]) + row[:, 1] * down[:, None]
+        for axis, side in enumerate([source[-1], source[-2]])
+        for row in [matrices[:, axis, :, None, None] * (2 / side)]
+    ]
+    return torch.stack(planes, -1)
+
+
+def warped(images: Tensor, matrices: Tensor, padding: str) -> Tensor:
+    """Each image under its own matrix. `padding` is "zeros", "border" or "reflection"."""
+    grid = source_grid(matrices, images.shape, images.shape)
+    return F.grid_sample(images, grid, padding_mode=padding, align_corners=False)
+
+
+def pasted(images: Tensor, patch: Tensor, matrices: Tensor) -> Tensor:
+    """The images with one patch, shaped (1, C, h, w), laid over each under its own matrix."""
+    grid = source_grid(matrices, patch.shape, images.shape)
+    patches = patch.expand(len(images), -1, -1, -1)
+    patches = F.grid_sample(patches, grid, padding_mode="border", align_corners=False)
+    covered = (grid[..., 0].abs() < 1) & (grid[..., 1].abs() < 1)
+    return torch.where(covered[:, None], patches, images)
+
+
+def blurred(images: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur of `sigma` pixels, cut off at three deviations. Edges are repeated."""
+    if sigma == 0:
+        return images
+    radius, channels = math.ceil(3 * sigma), images.shape[1]
+    places = torch.arange(-radius, radius + 1, device=images.device)
+    kernel = (-0.5 * (places / sigma).square()).softmax(0).repeat(channels, 1, 1, 1)
+    across = F.conv2d(F.pad(images, [radius] * 4, mode="replicate"), kernel, groups=channels)
+    return F.conv2d(across, kernel.mT, groups=channels)
