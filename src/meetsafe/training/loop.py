@@ -37,8 +37,6 @@ def run_training(
     batches: Batches,
     path: Path,
     team: Team,
-    *,
-    done: float,
     steps: int,
     deadline: float | None = None,
 ) -> None:
@@ -50,17 +48,15 @@ def run_training(
         batches: The data. Its seed also decides every draw within a step.
         path: Where the first rank saves.
         team: The processes that share each batch.
-        done: The share of the run that `start` has completed.
         steps: The step after which the run ends.
         deadline: A `time.monotonic` value at which the run ends sooner.
 
     Raises:
         ValueError: If the weights stop being finite. The last good checkpoint is kept.
     """
-    trainer.restore(start.optimiser)
+    done = done_at_start = trainer.restore(start)
     trainer.loss = team.synchronised(trainer.loss, may_skip_weights=start.blueprint is None)
     began = saved_at = time.monotonic()
-    done_at_start = done
 
     def done_after(step: int) -> float:
         if deadline is None:
@@ -115,7 +111,7 @@ class RecipeTrainer(Trainer):
         self, network: nn.Module, logits: nn.Module, recipe: Recipe, examples: Examples, steps: int
     ) -> None:
         loss, optimiser = Loss(logits, recipe.regime, len(examples)), _optimiser(network, recipe)
-        super().__init__(network, loss, [optimiser], mixed_precision=recipe.mixed_precision)
+        super().__init__(network, loss, [optimiser], recipe.mixed_precision)
         self.logits, self.recipe, self.steps = logits, recipe, steps
         radius = radius_in_pixels(recipe.radius, recipe.space, examples.std)
         self.eps = radius / math.sqrt(math.prod(examples.geometry.shape))
@@ -184,5 +180,4 @@ def train_network(
         logits = Logits(base, network)
     trainer = RecipeTrainer(network, logits, recipe, examples, start.steps)
     batches = Batches(examples, recipe.batch_size, recipe.flip, PADDING * recipe.crop, recipe.seed)
-    done = start.step / start.steps
-    run_training(trainer, start, batches, path, team, done=done, steps=start.steps)
+    run_training(trainer, start, batches, path, team, start.steps)

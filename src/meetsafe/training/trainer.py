@@ -1,12 +1,13 @@
 """What the training loop needs to know about one way of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.classifier.tuned import has_bfloat16
 
 
@@ -27,7 +28,6 @@ class Trainer(ABC):
         network: nn.Module,
         loss: nn.Module,
         optimisers: Sequence[Optimizer],
-        *,
         mixed_precision: bool = True,
     ) -> None:
         self.network, self.loss, self.optimisers = network, loss, optimisers
@@ -71,15 +71,16 @@ class Trainer(ABC):
             for part, value in optimiser.state.get(weight, {}).items()
         }
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Give the optimisers their part of a saved `state`."""
+    def restore(self, start: Checkpoint) -> float:
+        """Take up the `state` that a checkpoint holds, and return the share done."""
         owners = {
             w: each for each in self.optimisers for g in each.param_groups for w in g["params"]
         }
-        for key, value in state.items():
+        for key, value in start.optimiser.items():
             name, dot, part = key.rpartition(".")
             if dot:
                 weight = self.network.get_parameter(name)
                 # The fused step needs state in its weight's own memory layout.
                 like = torch.empty_like(weight if value.ndim else value, device=weight.device)
                 owners[weight].state[weight][part] = like.copy_(value)
+        return start.step / start.steps

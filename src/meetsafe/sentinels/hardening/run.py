@@ -19,20 +19,14 @@ from meetsafe.sentinels.hardening.job import Hardening
 from meetsafe.sentinels.hardening.soft_labels import gives_labels, is_mirror_invariant, soft_labels
 from meetsafe.sentinels.hardening.trainer import (
     ARCHITECTURE,
-    ResumeState,
     SentinelTrainer,
     affordable_width,
+    labels_and_seconds_left,
 )
 from meetsafe.team import Team
+from meetsafe.training import identity
 from meetsafe.training.batches import Batches
 from meetsafe.training.examples import Examples
-from meetsafe.training.identity import (
-    job_identity,
-    other_job,
-    records_model,
-    resumed,
-    warn_unverified,
-)
 from meetsafe.training.loop import run_training
 from meetsafe.training.start import first_checkpoint, untrained
 
@@ -92,24 +86,24 @@ def run_hardening(
             f"hardening needs at least {FEWEST_IMAGES} distinct images, and thousands to do well; "
             f"there are {len(distinct)}"
         )
-    identity = job_identity(
+    facts = identity.job_identity(
         distinct.hashes, geometry, teacher.classes, teacher, hardening=asdict(job)
     )
-    start = resumed(path, identity, team)
+    start = identity.resumed(path, facts, team)
     held_out = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(distinct)))
     quick = teacher if teacher.is_random else tuned(teacher, low_precision=True)
     shrunk, training = _at_size(job, teacher.geometry, geometry), distinct.images[held_out:]
     if start is None or start.step < start.steps:
         if start is None:
             labels = soft_labels(quick, training, began + LABELLING * job.seconds, team)
-            state = ResumeState(labels, 0.0, (1 - TESTING) * job.seconds)
+            seconds_left = (1 - TESTING) * job.seconds
         else:
-            state = ResumeState.of(start)
-            if not (records_model(start) or gives_labels(quick, training, state.labels)):
-                raise other_job(path, "the model's outputs")
-        training, deadline = training[: len(state.labels)], began + state.seconds_left
-        examples = Examples.stored(training, state.labels, geometry, teacher.classes)
-        flip = team.gather(is_mirror_invariant(quick, training, state.labels))[0]
+            labels, seconds_left = labels_and_seconds_left(start)
+            if not (identity.records_model(start) or gives_labels(quick, training, labels)):
+                raise identity.other_job(path, "the model's outputs")
+        training, deadline = training[: len(labels)], began + seconds_left
+        examples = Examples.stored(training, labels, geometry, teacher.classes)
+        flip = team.gather(is_mirror_invariant(quick, training, labels))[0]
         batches = Batches(examples, BATCH_SIZE, flip, SHIFT, job.seed)
         if start is None:
             width = job.width or affordable_width(batches, shrunk, deadline, teacher.device, team)
@@ -118,16 +112,13 @@ def run_hardening(
                 # Hashes at the sentinel's own size let a guard on any other model know them too.
                 at_own_size = Distinct.of(replace(training, geometry=geometry), job.seed)
                 model = replace(model, trained_on=at_own_size.hashes)
-            start, network = first_checkpoint(model, examples, identity, steps=1), model.module
+            start, network = first_checkpoint(model, examples, facts, steps=1), model.module
         else:
-            start, network = replace(start, job=identity), start.network()
-        network, steps = network.to(teacher.device), job.epochs * batches.per_epoch
-        trainer = SentinelTrainer(network, examples, shrunk, state, start.step, deadline, team)
-        run_training(
-            trainer, start, batches, path, team, done=state.done, steps=steps, deadline=deadline
-        )
-    elif not records_model(start):
-        warn_unverified(path, "mean, std and code")
+            start, network = replace(start, job=facts), start.network()
+        trainer = SentinelTrainer(network.to(teacher.device), examples, shrunk, deadline, team)
+        run_training(trainer, start, batches, path, team, job.epochs * batches.per_epoch, deadline)
+    elif not identity.records_model(start):
+        identity.warn_unverified(path, "mean, std and code")
     clean, attacked = _tested(path, quick, distinct.images[: min(held_out, MOST_TESTED)], shrunk)
     return Hardened(path, job.budget, held_out, clean, attacked)
 

@@ -1,9 +1,8 @@
 """Adversarial training of a sentinel, and the choice of its width."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -31,37 +30,11 @@ WIDTHS = (0.25, 0.375, 0.5, 0.75, 1.0, 1.5)
 ENOUGH_IMAGES = 600_000
 
 
-@dataclass(frozen=True)
-class ResumeState:
-    """What a run needs to go on, beside its weights and optimisers. `labels` are soft labels."""
-
-    labels: Tensor
-    done: float
-    seconds_left: float
-    attack_steps: int = 1
-
-    def tensors(self) -> dict[str, Tensor]:
-        numbers = [self.done, self.seconds_left, self.attack_steps]
-        return {"labels": self.labels, "standing": torch.tensor(numbers, dtype=torch.float64)}
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
-        done, seconds_left, attack_steps = checkpoint.optimiser["standing"].tolist()
-        return cls(checkpoint.optimiser["labels"], done, seconds_left, int(attack_steps))
-
-
 class SentinelTrainer(Trainer):
     """Teaches soft labels on attacked images. Muon trains all convolutions but the first."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        examples: Examples,
-        job: Hardening,
-        state: ResumeState,
-        step: int,
-        deadline: float,
-        team: Team,
+        self, network: nn.Module, examples: Examples, job: Hardening, deadline: float, team: Team
     ) -> None:
         network.train().requires_grad_().to(memory_format=torch.channels_last)
         weights = list(network.parameters())
@@ -70,8 +43,7 @@ class SentinelTrainer(Trainer):
         optimisers = Muon(hidden, MUON_RATE), torch.optim.Adam(rest, ADAM_RATE, fused=True)
         super().__init__(network, Loss(network, "plain", len(examples)), optimisers)
         self.examples, self.deadline, self.team = examples, deadline, team
-        self.adversary = Adversary(job.budget, job.smoothing, state.attack_steps)
-        self._checked = state.done, step
+        self.adversary, self._checked = Adversary(job.budget, job.smoothing), (0.0, 0)
 
     def rate(self, done: float) -> float:
         return min(0.02 + done / WARMUP, 1.05 * (1 - done))
@@ -96,9 +68,22 @@ class SentinelTrainer(Trainer):
             self.adversary = replace(self.adversary, steps=steps)
 
     def state(self, done: float) -> dict[str, Tensor]:
-        left = self.deadline - time.monotonic()
-        own = ResumeState(self.examples.labels, done, left, self.adversary.steps)
-        return super().state(done) | own.tensors()
+        numbers = [done, self.deadline - time.monotonic(), self.adversary.steps]
+        standing = torch.tensor(numbers, dtype=torch.float64)
+        return super().state(done) | {"labels": self.examples.labels, "standing": standing}
+
+    def restore(self, start: Checkpoint) -> float:
+        done = super().restore(start)
+        if start.step:
+            done, _, attack_steps = start.optimiser["standing"].tolist()
+            self.adversary = replace(self.adversary, steps=int(attack_steps))
+            self._checked = done, start.step
+        return done
+
+
+def labels_and_seconds_left(interrupted: Checkpoint) -> tuple[Tensor, float]:
+    """The part of a `SentinelTrainer`'s state that is needed to build the trainer again."""
+    return interrupted.optimiser["labels"], float(interrupted.optimiser["standing"][1])
 
 
 def affordable_width(
@@ -107,11 +92,10 @@ def affordable_width(
     """The widest network that can see enough images before the deadline, found by timing a step."""
     examples, seconds = batches.examples, deadline - time.monotonic()
     images, labels = next(batches.stream(0, team, device))
-    state = ResumeState(labels, 0.0, seconds)
 
     def is_affordable(width: float) -> bool:
         network = untrained(examples, ARCHITECTURE, width, 0).module.to(device)
-        trainer, times = SentinelTrainer(network, examples, job, state, 0, deadline, ALONE), []
+        trainer, times = SentinelTrainer(network, examples, job, deadline, ALONE), []
         for _ in range(3):
             began = time.perf_counter()
             trainer.step(images, labels, done=1.0)
