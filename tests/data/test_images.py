@@ -9,6 +9,7 @@ from helpers import picture, smooth_images, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision import transforms
 
@@ -19,6 +20,7 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import FileSource, single_source
+from meetsafe.ops.squeezers import reduce_bits
 
 IMAGES = smooth_images(7, size=(12, 10))
 BYTES = (IMAGES * 255).round().byte()
@@ -171,9 +173,37 @@ def test_a_huge_image_is_refused_from_its_header_alone(tmp_path, side):
         decoded(path)
 
 
-def test_a_sliver_is_not_scaled_past_the_limit():
-    with pytest.raises(ValueError, match="limit"):
-        Geometry(3, 224, 224).conform(torch.zeros(3, 1, 50_000))
+@pytest.mark.parametrize("size", [(1, 78_000), (78_000, 1), (3, 3_000_000)])
+def test_a_sliver_is_cropped_before_it_is_enlarged(size, monkeypatch):
+    resize, made = Image.Image.resize, []
+    monkeypatch.setattr(Image.Image, "resize", lambda *a: made.append(a[1]) or resize(*a))
+    assert (Geometry(3, 32, 32).conform(torch.full((3, *size), 51).byte()) == 0.2).all()
+    assert made == [(32, 32)]
+
+
+@pytest.mark.parametrize("size", [(2, 301), (400, 3), (1, 90)])
+@pytest.mark.parametrize("resample", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
+def test_cropping_a_sliver_first_gives_the_same_picture(size, resample):
+    image = torch.randint(256, (3, *size), generator=torch.Generator().manual_seed(0)) / 255
+    steps = [transforms.Resize(19, resample), transforms.CenterCrop(16), transforms.ToTensor()]
+    expected = transforms.Compose(steps)(picture(image))
+    assert (Geometry(3, 16, 16, 19, resample).conform(image) - expected).abs().max() < 1.1 / 255
+
+
+def test_levels_are_divided_by_a_tensor_as_every_device_divides_alike():
+    class LikeCuda(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if "div" in func.__name__ and isinstance(args[1], int | float):
+                return args[0] * (1 / args[1])
+            return func(*args, **(kwargs or {}))
+
+    levels = torch.arange(256).byte().view(1, 1, 16, 16)
+    expected = torch.from_numpy(levels.numpy().astype("f4") / np.float32(255))
+    with LikeCuda():
+        assert not torch.equal(levels / 255, expected)
+        forms = levels, list(levels), iter([levels, levels])
+        found = [reduce_bits(expected), *(read(form, 1, (16, 16))[:1] for form in forms)]
+    assert all(torch.equal(each, expected) for each in found)
 
 
 def test_an_animation_is_not_judged_by_one_frame(tmp_path):

@@ -1,3 +1,6 @@
+import csv
+import io
+
 import pytest
 import torch
 from helpers import smooth_images, write_folder
@@ -29,6 +32,14 @@ def labels_in(folder, names, classes=ANIMALS, sheet=None):
 )
 def test_label_files_as_spreadsheets_save_them(tmp_path, sheet):
     assert labels_in(tmp_path, ["a.png", "sub/é.png"], sheet=sheet).indices.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "name", ["a\nb.png", "a\r\nb.png", "a\rb.png", "a\u2028\x0cb.png", 'a,"b.png']
+)
+def test_any_file_name_that_the_csv_module_writes_is_read_back(tmp_path, name):
+    csv.writer(sheet := io.StringIO()).writerows([("file", "label"), (name, 2), ("z.png", 1)])
+    assert labels_in(tmp_path, [name, "z.png"], sheet=sheet.getvalue()).indices.tolist() == [2, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,35 @@
 """Image files and PIL images as pixels.
 
-The rules: EXIF rotation is applied, alpha is dropped (as torchvision's and timm's loaders drop it,
-so that the guard judges what their models would see), and 16-bit grey is scaled to [0, 1].
+EXIF rotation is applied. Alpha is dropped, as torchvision's and timm's loaders drop it, so that the
+guard judges what their models would see.
 """
 
 import io
 import math
 from pathlib import Path
 
-import numpy as np
-import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from meetsafe.data.deep_files import deep_pixels
+from meetsafe.data.depth import Deep
 from meetsafe.data.geometry import MAX_PIXELS, check_pixel_count, to_pixels
 from meetsafe.support.feedback import first_line
 
 # Pillow reads more, but some of the rest (EPS) hand the file to another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 GREY_MODES = {"1", "L", "LA", "La"}
-TOP_16_BIT = 65535
 
 
-def _pixels(picture: Image.Image) -> Tensor:
-    """A picture as (C, H, W) with one channel or three: uint8, or float if it is deeper."""
+def _pixels(picture: Image.Image) -> Tensor | Deep:
+    """A picture as (C, H, W), with one channel or three."""
     check_pixel_count(*picture.size)
     # A phone's JPEG (MPO) carries previews and depth maps as extra frames; nothing shows them.
     if getattr(picture, "is_animated", False) and picture.format != "MPO":
         raise ValueError("it has several frames, and only one would be checked; save each apart")
+    if (deep := deep_pixels(picture)) is not None:
+        return deep
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        deep = torch.from_numpy(np.array(picture, dtype=np.float32))[None]
-        return deep if picture.mode == "F" else deep / TOP_16_BIT
     if picture.mode in {"P", "La"}:
         picture = picture.convert("RGBA" if picture.mode == "P" else "LA")
     mode = "L" if picture.mode in GREY_MODES else "RGB"
@@ -53,7 +51,7 @@ def claimed_pixels(file: bytes) -> float:
         return 0
 
 
-def decoded(image: Path | bytes | Image.Image) -> Tensor:
+def decoded(image: Path | bytes | Image.Image) -> Tensor | Deep:
     """A file or a picture as pixels. Whatever is wrong with it becomes a ValueError."""
     try:
         if isinstance(image, Image.Image):

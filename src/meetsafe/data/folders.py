@@ -5,32 +5,44 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from meetsafe.data.clutter import is_clutter
 from meetsafe.data.decode import looks_like_image
 from meetsafe.support.feedback import short_list, warn
 
-# The second line cannot be decoded. Listing it makes each such file an error, not clutter.
+# A file with one of these suffixes is meant as an image, so it is an error if it cannot be read.
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2"}
     | {".ppm", ".pgm", ".heic", ".heif", ".jxl", ".svg", ".ico", ".tga", ".dng", ".cr2", ".nef"}
 )
 LABEL_FILE, MANIFEST = "labels.csv", "manifest.json"
+# Folders in which macOS archives and Synology drives keep metadata and thumbnails.
+SYSTEM_FOLDERS = {"__MACOSX", "@eaDir"}
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
-def _is_image(path: Path) -> bool:
-    if _is_hidden(path.name):
+def _is_example(path: Path) -> bool:
+    """Whether the file belongs in a data set: it is visible, and an image by name or content."""
+    if _is_hidden(path.name) or _is_special(path):
         return False
-    if path.is_file():
-        return path.suffix.lower() in IMAGE_SUFFIXES or looks_like_image(path)
-    # A dangling link is reported when it is read; opening a pipe or a device would hang.
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.exists()
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return True
+    return path.is_file() and looks_like_image(path) and not is_clutter(path)
 
 
-def _refuse(error: OSError) -> None:
-    raise ValueError(f"{error.filename}: cannot be listed: {error.strerror}") from error
+def _may_be_image(path: Path) -> bool:
+    if _is_special(path):
+        return False
+    # macOS names a file's metadata after the file, suffix included.
+    named_so = path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith("._")
+    return named_so or not is_clutter(path)
+
+
+def _is_special(path: Path) -> bool:
+    """Whether it is a pipe, a socket or a device. Opening one could hang."""
+    return os.path.exists(path) and not path.is_file()  # noqa: PTH110 (it never raises)
 
 
 class Paths(Sequence[Path]):
@@ -46,15 +58,31 @@ class Paths(Sequence[Path]):
         return Paths(self._names[which]) if isinstance(which, slice) else Path(self._names[which])
 
 
-def find_images(folder: Path) -> Paths:
-    """Every image at any depth, in a fixed order. Clutter is skipped and counted in a warning."""
+def find_images(folder: Path, *, untrusted: bool = False) -> Paths:
+    """The images at any depth, in a fixed order. What is skipped is counted in a warning.
+
+    Args:
+        folder: Where to look.
+        untrusted: List everything that is not known to be something else, as a scan must. By
+            default the folder is a data set, whose hidden files are copies and thumbnails.
+
+    Raises:
+        ValueError: If there are no images, or part of a data set cannot be listed.
+    """
     images: list[str] = []
     skipped: list[str] = []
+    wanted = _may_be_image if untrusted else _is_example
+
+    def unlisted(error: OSError) -> None:
+        if not untrusted:
+            raise ValueError(f"{error.filename}: cannot be listed: {error.strerror}") from error
+        images.append(error.filename)  # Reading it fails too, which gives it an error row.
+
     visited = {folder.resolve()}
-    for parent, subfolders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+    for parent, subfolders, names in os.walk(folder, onerror=unlisted, followlinks=True):
         for name in sorted(subfolders):
             target = Path(parent, name).resolve()
-            if _is_hidden(name) or target in visited:
+            if (_is_hidden(name) and not untrusted) or target in visited:
                 subfolders.remove(name)
                 skipped.append(f"{name}/")
             else:
@@ -62,11 +90,12 @@ def find_images(folder: Path) -> Paths:
         subfolders.sort()
         for name in sorted(names):
             path = Path(parent, name)
-            if _is_image(path):
+            if wanted(path):
                 images.append(str(path))
             elif name.lower() not in {LABEL_FILE, MANIFEST}:
                 skipped.append(name)
-    clutter = f"skipped {len(skipped)} hidden or not an image: {short_list(skipped)}"
+    why = "not an image" if untrusted else "hidden or not an image"
+    clutter = f"skipped {len(skipped)} {why}: {short_list(skipped)}"
     if not images:
         raise ValueError(f"{folder}: no images found" + (f"; {clutter}" if skipped else ""))
     if skipped:

@@ -1,15 +1,23 @@
 """The shape a model takes, and how a picture of another shape gets there."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from meetsafe.data.depth import Deep, is_between_levels
 from meetsafe.ops.squeezers import from_levels, to_bytes
 
 MAX_PIXELS = 80_000_000
+# A picture is cropped first if enlarging all of it would give this many times the model's input.
+MAX_ENLARGED = 16
+# Source pixels that the widest resampling filter reads on each side when it enlarges.
+FILTER_REACH = 4
+LUMA = (0.299, 0.587, 0.114)
 
 
 def check_pixel_count(width: int, height: int) -> None:
@@ -26,13 +34,21 @@ def to_picture(pixels: Tensor) -> Image.Image:
 
 
 def to_pixels(picture: Image.Image) -> Tensor:
-    """An 8-bit picture as uint8, (C, H, W)."""
+    """A picture as (C, H, W): uint8, or float32 for a picture of floats."""
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
 
 
 def to_float(pixels: Tensor) -> Tensor:
     scaled = from_levels(pixels) if pixels.dtype == torch.uint8 else pixels.float()
     return scaled.contiguous()
+
+
+def _grey(pixels: Tensor, is_deep: bool) -> Tensor:
+    if (pixels == pixels[:1]).all():
+        return pixels[:1]
+    if is_deep:
+        return (pixels * pixels.new_tensor(LUMA).view(3, 1, 1)).sum(0, keepdim=True).clamp(0, 1)
+    return to_pixels(to_picture(pixels).convert("L"))
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,10 @@ class Geometry:
     `resize` is the shorter side's length, or an exact (height, width); with none, a picture is
     scaled until it just covers the input. Libraries differ on where an odd margin puts the crop:
     torchvision and timm round it, transformers floors it.
+
+    `depth` is how many bits the clean images use in their 16- or 32-bit samples, or 32 for floats.
+    It is None for 8-bit images, and in files that do not record it. `dark` says that deep clean
+    images have many samples below 256, so that such samples do not suggest 8-bit data.
     """
 
     channels: int
@@ -50,6 +70,8 @@ class Geometry:
     resize: int | tuple[int, int] | None = None
     resample: int = Image.Resampling.BILINEAR.value
     floor_crop: bool = False
+    depth: int | None = None
+    dark: bool = False
 
     def __post_init__(self) -> None:
         if min(self.shape) < 1:
@@ -60,30 +82,66 @@ class Geometry:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
-    def conform(self, pixels: Tensor) -> Tensor:
+    def at_size(self, height: int, width: int) -> Self:
+        """The same input at another size, which pictures are scaled to just cover."""
+        if (height, width) == self.shape[1:]:
+            return self
+        return replace(self, height=height, width=width, resize=None, floor_crop=False)
+
+    def conform(self, pixels: Tensor | Deep) -> Tensor:
         """A (C, H, W) image at the model's shape. One that has it already is not touched."""
         return to_float(self.shaped(pixels))
 
-    def shaped(self, pixels: Tensor) -> Tensor:
+    def shaped(self, pixels: Tensor | Deep) -> Tensor:
         """As `conform`, but bytes stay bytes."""
+        if isinstance(pixels, Deep):
+            pixels = pixels.pixels(self.depth, self.dark, self._visible(*pixels.shape[1:]))
+        if pixels.shape == self.shape:
+            return pixels
         if len(pixels) != self.channels and not {len(pixels), self.channels} <= {1, 3}:
             raise ValueError(f"expected an image shaped {self.shape}, got {tuple(pixels.shape)}")
+        is_deep = self.depth is not None and is_between_levels(pixels)
         if len(pixels) > self.channels:
-            is_grey = bool((pixels == pixels[:1]).all())
-            pixels = pixels[:1] if is_grey else to_pixels(to_picture(pixels).convert("L"))
+            pixels = _grey(pixels, is_deep)
         if pixels.shape[1:] != self.shape[1:]:
-            planes = [pixels] if len(pixels) == 3 else pixels.split(1)
-            framed = [to_pixels(self._framed(to_picture(plane))) for plane in planes]
-            pixels = framed[0] if len(framed) == 1 else torch.cat(framed)
+            pixels = self._resized(pixels, is_deep)
         return pixels.expand(self.shape)
 
+    def _resized(self, pixels: Tensor, is_deep: bool) -> Tensor:
+        if is_deep:
+            pictures = [Image.fromarray(plane.numpy()) for plane in pixels.float().cpu()]
+        else:
+            pictures = list(map(to_picture, [pixels] if len(pixels) == 3 else pixels.split(1)))
+        framed = torch.cat([to_pixels(self._framed(picture)) for picture in pictures])
+        # Cubic filters overshoot. Pillow clips that for bytes, but not for floats.
+        return framed.clamp(0, 1) if is_deep else framed
+
     def _framed(self, picture: Image.Image) -> Image.Image:
-        width, height = self._scaled_size(*picture.size)
-        check_pixel_count(width, height)
+        size = self._scaled_size(*picture.size)
+        left, top, right, bottom = self._crop(*size)
+        if math.prod(size) <= max(math.prod(picture.size), MAX_ENLARGED * self.height * self.width):
+            return picture.resize(size, self.resample).crop((left, top, right, bottom))
+        kept = np.clip([(left, top), (right, bottom)], 0, size)
+        box = kept * picture.size / size
+        # Pillow holds a box in float32, which is too coarse far along a sliver.
+        near = np.clip(box.round() + np.array([[-FILTER_REACH], [FILTER_REACH]]), 0, picture.size)
+        part = picture.crop(tuple(near.ravel())).resize(
+            tuple(kept[1] - kept[0]), self.resample, tuple((box - near[0]).ravel())
+        )
+        return part.crop(tuple(([(left, top), (right, bottom)] - kept[0]).ravel()))
+
+    def _crop(self, width: int, height: int) -> tuple[int, int, int, int]:
         whole = int if self.floor_crop else round
         left, top = whole((width - self.width) / 2), whole((height - self.height) / 2)
-        scaled = picture.resize((width, height), self.resample)
-        return scaled.crop((left, top, left + self.width, top + self.height))
+        return left, top, left + self.width, top + self.height
+
+    def _visible(self, height: int, width: int) -> tuple[slice, slice, slice]:
+        """The index of the part of a (C, H, W) image that is left after the crop."""
+        if (height, width) == self.shape[1:]:
+            return np.s_[:, :, :]
+        size = self._scaled_size(width, height)
+        left, top = (np.maximum(self._crop(*size)[:2], 0) * (width, height) // size).tolist()
+        return np.s_[:, top : max(height - top, top + 1), left : max(width - left, left + 1)]
 
     def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
         if self.resize is None:

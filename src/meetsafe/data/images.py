@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meetsafe.data.arrays import range_trouble
+from meetsafe.data.depth import DEPTHS, FLOAT_DEPTH, Deep, is_between_levels, low_limit, white_at
 from meetsafe.data.geometry import Geometry, to_float
 from meetsafe.data.sources import ArraySource, Source
-from meetsafe.support.feedback import progress, short_list
+from meetsafe.support.feedback import progress, short_list, warn
 
 Rows = NDArray[np.int64]
 
 SHAPE_SAMPLE = 64
+# A few images tell whether they are deep. If so, many more are needed to find the brightest.
+KIND_SAMPLE, DEPTH_SAMPLE = 15, 1000
 MOST_DECODERS = 8
 # Smaller files are mostly Python's work to decode, which threads only slow down.
 THREADED_BYTES = 6000
@@ -107,7 +110,8 @@ class ImageSet:
         """The image at the model's shape, or what is wrong with it."""
         try:
             raw = self.source.pixels(row)
-            return range_trouble(raw) or self.geometry.shaped(raw)
+            trouble = None if isinstance(raw, Deep) else range_trouble(raw)
+            return trouble or self.geometry.shaped(raw)
         except ValueError as error:
             return str(error)
 
@@ -126,16 +130,30 @@ def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
     return height, width
 
 
+def spread_rows(count: int, most: int) -> Rows:
+    """At most `most` rows, evenly spaced."""
+    return np.unique(np.linspace(0, count - 1, most).astype(np.int64))
+
+
+def _sample(source: Source, most: int) -> Iterator[Tensor | Deep]:
+    """The readable images among some evenly spaced ones. It is an error if there are none."""
+    rows, failures = spread_rows(len(source), most).tolist(), []
+    for row in rows:
+        try:
+            yield source.pixels(row)
+        except ValueError as error:
+            failures.append(f"{source.name(row) or f'image {row}'}: {error}")
+    if len(failures) == len(rows):
+        raise ValueError(failures[-1])
+
+
+def sampled_shapes(source: Source) -> set[tuple[int, ...]]:
+    return {tuple(image.shape) for image in _sample(source, SHAPE_SAMPLE)}
+
+
 def common_shape(source: Source, size: int | tuple[int, int] | None) -> tuple[int, int, int]:
     """The most channels in a sample of the images, and `size` or else the one size they have."""
-    shapes, failure = set(), ""
-    for row in np.unique(np.linspace(0, len(source) - 1, SHAPE_SAMPLE).astype(int)).tolist():
-        try:
-            shapes.add(tuple(source.pixels(row).shape))
-        except ValueError as error:
-            failure = f"{source.name(row) or f'image {row}'}: {error}"
-    if not shapes:
-        raise ValueError(failure)
+    shapes = sampled_shapes(source)
     sizes = {shape[1:] for shape in shapes} if size is None else {height_and_width(size)}
     if len(sizes) > 1:
         seen = short_list(f"{height}x{width}" for height, width in sorted(sizes))
@@ -144,3 +162,48 @@ def common_shape(source: Source, size: int | tuple[int, int] | None) -> tuple[in
         )
     height, width = sizes.pop()
     return max(shape[0] for shape in shapes), height, width
+
+
+def _kind(image: Tensor | Deep) -> str:
+    if isinstance(image, Deep):
+        return "bytes" if image.is_copy else "deep"
+    return "floats" if is_between_levels(image) else "bytes"
+
+
+def with_depth(geometry: Geometry, source: Source, depth: int | None = None) -> Geometry:
+    """The geometry with the depth of these clean images.
+
+    Args:
+        geometry: A model's input. If it has an integer depth from training, that is kept.
+        source: The clean images. Most of them decide, so a few odd files change nothing.
+        depth: The depth to use, whatever the images suggest.
+
+    Raises:
+        ValueError: If `depth` is not one of the usual depths.
+    """
+    if depth not in (None, *DEPTHS):
+        raise ValueError(f"depth must be one of {short_list(DEPTHS)} bits, not {depth!r}")
+    depth = depth or (geometry.depth if geometry.depth in DEPTHS else None)
+    try:
+        kinds = [_kind(image) for image in _sample(source, KIND_SAMPLE)]
+    except ValueError:  # Whoever reads the images next reports each of them.
+        kinds = ["bytes"]
+    if (kind := max(kinds, key=kinds.count)) != "deep":
+        return replace(geometry, depth=depth or (FLOAT_DEPTH if kind == "floats" else None))
+    measured = [
+        (image.bits, image.white, image.low_share())
+        for image in _sample(source, DEPTH_SAMPLE)
+        if isinstance(image, Deep)
+    ]
+    if depth is None and (bits := sorted(bits for bits, white, _ in measured if white is None)):
+        # A hot pixel in a few of the images does not darken all the others.
+        depth = bits[-1 - len(bits) // 50]
+        if depth < 16:
+            warn(
+                f"the images are read as {depth}-bit data, with {2**depth - 1} as white; if the "
+                "model was trained on another range, give its bits with depth= (--depth)"
+            )
+    depth = depth or FLOAT_DEPTH
+    # Half the limit leaves room for clean images that are darker than any seen here.
+    dark = any(low > low_limit(white or white_at(depth)) / 2 for _, white, low in measured)
+    return replace(geometry, depth=depth, dark=dark)

@@ -1,6 +1,7 @@
 """Reading `labels.csv` as spreadsheets save it."""
 
 import csv
+import io
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,8 +30,10 @@ def _column(cells: Sequence[str], headings: set[str], path: Path) -> int | None:
 def _entries(path: Path) -> list[tuple[int, str, str]]:
     """The line number, file and label of each row under the header."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        text = path.read_bytes().decode("utf-8-sig")
         for separator in SEPARATORS:
+            # Line ends are left to the reader, because a quoted name may hold one.
+            lines = io.StringIO(text, newline="")
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
             rows = ([cell.strip() for cell in row] for row in reader)
             for header in rows:

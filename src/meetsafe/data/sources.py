@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from meetsafe.data.arrays import Array, as_batch, as_tensor
 from meetsafe.data.decode import decoded
+from meetsafe.data.depth import Deep
 from meetsafe.data.folders import find_images
 from meetsafe.ops.squeezers import from_levels, to_bytes
 from meetsafe.support.feedback import first_line
@@ -33,8 +35,8 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def pixels(self, row: int) -> Tensor:
-        """One image as (C, H, W), uint8 or float, at its own size."""
+    def pixels(self, row: int) -> Tensor | Deep:
+        """One image as (C, H, W) at its own size: uint8, float, or deeper integers."""
 
     def name(self, row: int) -> str | None:
         return None
@@ -84,7 +86,7 @@ class FileSource(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def pixels(self, row: int) -> Tensor:
+    def pixels(self, row: int) -> Tensor | Deep:
         return decoded(self.paths[row])
 
     def name(self, row: int) -> str:
@@ -106,7 +108,7 @@ class Uploads(Source):
     def __len__(self) -> int:
         return len(self.files)
 
-    def pixels(self, row: int) -> Tensor:
+    def pixels(self, row: int) -> Tensor | Deep:
         return decoded(self.files[row][1])
 
     def name(self, row: int) -> str:
@@ -125,7 +127,7 @@ class ItemSource(Source):
     def __len__(self) -> int:
         return len(self.items)
 
-    def pixels(self, row: int) -> Tensor:
+    def pixels(self, row: int) -> Tensor | Deep:
         image = _split_item(self.items[row])[0]
         if isinstance(image, Image.Image):
             return decoded(image)
@@ -151,12 +153,17 @@ class Spool(Source):
         self._labels: list[Any] = []
         self._names: list[str | None] = []
         self._places: list[tuple[int, tuple[int, ...], np.dtype[Any]]] = []
+        self._deep: dict[int, Deep] = {}
         with tempfile.TemporaryFile() as file:
             for source in stream:
                 labels = source.labels()
                 self._labels += [] if labels is None else np.asarray(labels).tolist()
                 for row in range(len(source)):
-                    array = _compact(source.pixels(row).cpu()).contiguous().numpy()
+                    if isinstance(pixels := source.pixels(row), Deep):
+                        array = np.ascontiguousarray(pixels.samples)
+                        self._deep[len(self)] = replace(pixels, samples=np.empty(0, np.uint16))
+                    else:
+                        array = _compact(pixels.cpu()).contiguous().numpy()
                     self._places.append((file.tell(), array.shape, array.dtype))
                     self._names.append(source.name(row))
                     file.write(array.data)
@@ -170,12 +177,13 @@ class Spool(Source):
     def __len__(self) -> int:
         return len(self._places)
 
-    def pixels(self, row: int) -> Tensor:
+    def pixels(self, row: int) -> Tensor | Deep:
         offset, shape, dtype = self._places[row]
         array = np.empty(shape, dtype)
         self._file.seek(offset)
         self._file.readinto(array.data)
-        return torch.from_numpy(array)
+        deep = self._deep.get(row)
+        return torch.from_numpy(array) if deep is None else replace(deep, samples=array)
 
     def name(self, row: int) -> str | None:
         return self._names[row]
@@ -229,26 +237,31 @@ def holds_many(path: Path) -> bool:
     return path.suffix.lower() in {".npz", ".npy"} or path.is_dir()
 
 
-def _path_source(path: Path, channels: int | None) -> Source:
+def _path_source(path: Path, channels: int | None, untrusted: bool) -> Source:
     if path.is_dir():
-        return FileSource(find_images(path), path)
+        return FileSource(find_images(path, untrusted=untrusted), path)
     return _array_file(path, channels) if holds_many(path) else FileSource([path])
 
 
-def sources(images: Any, channels: int | None, labels: Any = None) -> Iterator[Source]:
-    """The sources that `images` stands for: one, or one a batch if it can only be iterated."""
+def sources(
+    images: Any, channels: int | None, labels: Any = None, *, untrusted: bool = True
+) -> Iterator[Source]:
+    """The sources that `images` stands for: one, or one a batch if it can only be iterated.
+
+    Folders are searched as a scan must search them; see `find_images` for `untrusted`.
+    """
     if isinstance(images, Source):
         yield images
     elif isinstance(images, Tensor | np.ndarray):
         yield ArraySource(images, channels, None if labels is None else np.atleast_1d(labels))
     elif isinstance(images, str | os.PathLike):
-        yield _path_source(Path(images), channels)
+        yield _path_source(Path(images), channels, untrusted)
     elif isinstance(images, Image.Image):
         yield ItemSource([(images, labels)], channels)
     elif isinstance(images, Sequence) and all(isinstance(i, str | os.PathLike) for i in images):
         paths = [Path(path) for path in images]
         if any(map(holds_many, paths)):
-            yield from (_path_source(path, channels) for path in paths)
+            yield from (_path_source(path, channels, untrusted) for path in paths)
         else:
             yield FileSource(paths)
     elif _is_indexed(images):
@@ -256,7 +269,7 @@ def sources(images: Any, channels: int | None, labels: Any = None) -> Iterator[S
     elif isinstance(images, Iterable) and not isinstance(images, bytes | Mapping):
         for item in images:
             batch, batch_labels = _split_item(item)
-            yield from sources(batch, channels, batch_labels)
+            yield from sources(batch, channels, batch_labels, untrusted=untrusted)
     else:
         raise ValueError(
             "images must be a tensor, an array, PIL images, paths, a folder, a Dataset or a "
@@ -275,8 +288,8 @@ def _is_indexed(images: Any) -> bool:
 
 
 def single_source(images: Any, channels: int | None) -> Source:
-    """All of `images` as one source that can be revisited."""
-    stream = sources(images, channels)
+    """All of `images` as one data set that can be revisited. Hidden files are left out."""
+    stream = sources(images, channels, untrusted=False)
     first = list(islice(stream, 2))
     source = first[0] if len(first) == 1 else Spool(chain(first, stream))
     if len(source) == 0:
