@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import pytest
 import timm
@@ -11,6 +13,7 @@ from torch import nn
 
 import meetsafe
 from meetsafe.models.names import resolve_model
+from meetsafe.models.user_code import imported
 from meetsafe.models.weights import load_weights
 
 PHOTO = smooth_images(1, size=(300, 421))
@@ -168,6 +171,10 @@ def tiny_vit(folder, processor):
         transformers.ViTImageProcessor(size={"height": 16, "width": 16}),
         transformers.ConvNextImageProcessor(size={"shortest_edge": 16}),
         transformers.BitImageProcessor(size={"shortest_edge": 19}, crop_size=16),
+        transformers.LevitImageProcessor(size={"shortest_edge": 16}, crop_size=16),
+        transformers.PoolFormerImageProcessor(size={"shortest_edge": 16}, crop_size=16),
+        transformers.MobileViTImageProcessor(size={"shortest_edge": 18}, crop_size=16),
+        transformers.EfficientNetImageProcessor(size={"height": 16, "width": 16}),
     ],
 )
 def test_a_guard_file_remembers_a_hub_model(tmp_path, processor):
@@ -180,7 +187,121 @@ def test_a_guard_file_remembers_a_hub_model(tmp_path, processor):
 
 
 def test_preprocessing_that_we_cannot_reproduce_is_refused(tmp_path):
-    swaps_channels = transformers.MobileViTImageProcessor(size={"shortest_edge": 18}, crop_size=16)
-    tiny_vit(tmp_path, swaps_channels)
+    net = tiny_vit(tmp_path, transformers.ViTImageProcessor(size={"height": 16, "width": 16}))
+    padding = {"do_pad": True, "pad_size": {"height": 40, "width": 40}}
+    transformers.ViTImageProcessor(size=net.config.image_size, **padding).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="more than a resize"):
         resolve_model(f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *[(family, {}) for family in ("Levit", "PoolFormer", "MobileViT", "EfficientNet")],
+        ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "resample": 0}),
+        ("ConvNext", {}),
+    ],
+)
+def test_default_processors_are_reproduced(tmp_path, family, options):
+    processor = getattr(transformers, f"{family}ImageProcessor")(**options)
+    tiny_vit(tmp_path, processor)
+    model = resolve_model(f"hf:{tmp_path}", device="cpu")
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (model.mean, model.std))
+    expected = processor(picture(PHOTO[0]), return_tensors="pt")["pixel_values"][0]
+    expected = expected.flip(0) if family == "MobileViT" else expected
+    errors = (model.geometry.conform(PHOTO[0]) - (expected * std + mean)).abs()
+    # Pillow and PyTorch break ties between nearest neighbours differently.
+    assert errors.quantile(0.99 if options else 1.0) < 2.1 / 255
+
+
+TRANSFORMERS = {
+    "ViT": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "Dinov2": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "Swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2},
+}
+
+
+@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize("classes", [3, 5])
+def test_hugging_faces_own_weights_file_loads(tmp_path, family, classes):
+    for folder, count in [("base", 3), ("tuned", classes)]:
+        config = getattr(transformers, f"{family}Config")(
+            image_size=16, patch_size=4, num_labels=count, **TRANSFORMERS[family]
+        )
+        net = transformers.AutoModelForImageClassification.from_config(config).eval()
+        net.save_pretrained(tmp_path / folder)
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    processor.save_pretrained(tmp_path / "base")
+    name, weights = f"hf:{tmp_path}/base", tmp_path / "tuned" / "model.safetensors"
+    images = smooth_images(2)
+    found = classifier_of(name, images, weights=weights, device="cpu")(images)
+    assert torch.allclose(found, net(2 * images - 1).logits, atol=1e-6)
+    torch.save(net.state_dict(), tmp_path / "w.pt")
+    assert torch.equal(
+        classifier_of(name, images, weights=tmp_path / "w.pt", device="cpu")(images), found
+    )
+    torch.save(dict(list(net.state_dict().items())[1:]), tmp_path / "w.pt")
+    with pytest.raises(ValueError, match="do not fit the model; missing"):
+        resolve_model(name, tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("name", ["googlenet", "inception_v3", "squeezenet1_1"])
+def test_torchvision_models_fine_tuned_as_its_tutorial_does(tmp_path, name):
+    if name == "squeezenet1_1":
+        net = torchvision.models.squeezenet1_1()
+        net.classifier[1] = nn.Conv2d(512, 5, 1)
+    else:
+        # These are the options with which torchvision builds its pretrained models.
+        options = {"transform_input": True, "aux_logits": name == "inception_v3"}
+        net = torchvision.models.get_model(name, init_weights=False, **options)
+        net.fc = nn.Linear(net.fc.in_features, 5)
+    torch.save(net.state_dict(), weights := tmp_path / "w.pt")
+    module = resolve_model(f"torchvision:{name}", weights, "cpu").module
+    seen = []
+    for each in (module, net):
+        first = next(layer for layer in each.modules() if isinstance(layer, nn.Conv2d))
+        first.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0]))
+    images = smooth_images(1, size=(75, 75))
+    assert torch.equal(module.eval()(images), net.eval()(images))
+    assert torch.equal(*seen)
+
+
+class MakesATensor(nn.Module):
+    def forward(self, images):
+        return images.sum((2, 3)) + torch.ones(3, device=images.device)
+
+
+def test_an_export_archive_moves_to_the_device_with_the_tensors_that_it_makes(tmp_path):
+    images = smooth_images(2)
+    torch.export.save(torch.export.export(MakesATensor(), (images,)), path := tmp_path / "net.pt2")
+    assert resolve_model(path, device="meta").module(images.to("meta")).is_meta
+
+
+NET = """
+import torch
+class Net(torch.nn.Module):
+    def forward(self, images):
+        return images.mean((2, 3)) * {scale}
+def build():
+    return Net()
+"""
+PLUGIN = "class Setting:\n    value = 7\n"
+UNPICKLE = """
+import pickle, sys
+guards, images, setting = pickle.load(sys.stdin.buffer)
+print([round(float(guard(images).logits.sum())) for guard in guards], setting.value)
+"""
+
+
+def test_pickled_guards_of_the_users_files_open_in_a_new_process(tmp_path):
+    lazy = "def build():\n    from pickled_layers import Net\n    return Net()\n"
+    files = {"a/net.py": NET.format(scale=2), "b/net.py": NET.format(scale=3), "c/net.py": lazy}
+    files |= {"c/pickled_layers.py": NET.format(scale=5), "my plugin.v2.py": PLUGIN}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    guards = [fit(f"{tmp_path}/{folder}/net.py:build", smooth_images(60)) for folder in "abca"]
+    with imported(tmp_path / "my plugin.v2.py") as plugin:
+        pickled = pickle.dumps((guards, torch.ones(1, 3, 16, 16), plugin.Setting()))
+    done = subprocess.run([sys.executable, "-c", UNPICKLE], input=pickled, capture_output=True)
+    assert done.stdout.decode().strip() == "[6, 9, 15, 6] 7", done.stderr.decode()

@@ -5,20 +5,22 @@ import zipfile
 from pathlib import Path
 
 import torch
+from torch.export.passes import move_to_device_pass
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.model import ANY_BATCH, Model
 from meetsafe.support.feedback import first_line
 
 
-def from_export(path: Path) -> Model:
+def from_export(path: Path, device: torch.device) -> Model:
+    """The archive's model on `device`, including the tensors that its graph creates."""
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path}: empty, cut short, or not a torch.export archive")
     try:
         with warnings.catch_warnings():
             # PyTorch warns of its own internals while it loads.
             warnings.simplefilter("ignore")
-            program = torch.export.load(path)
+            program = move_to_device_pass(torch.export.load(path), device)
             # The flat graph calls no submodules, which would leave no layers to tap.
             module = torch.export.unflatten(program)
     except Exception as error:  # The loader raises many kinds for a foreign archive.

@@ -1,7 +1,7 @@
 """Models from timm, Hugging Face and torchvision, each with its own preprocessing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,46 +9,49 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry, to_pixels
 from meetsafe.models.model import Model
-from meetsafe.models.weights import load_weights, read_weights
+from meetsafe.models.weights import load_weights, read_weights, refuse_misfits, resize_heads
 from meetsafe.support.feedback import first_line, needing_extra
 
 # Two correct resizers differ by rounding; a different crop or channel order differs by far more.
 PREPROCESSING_TOLERANCE = 2 / 255
-
-
-def _fine_tuned(build: Callable[..., nn.Module], weights: Path) -> nn.Module:
-    """The architecture with the user's weights, and as many classes as they have."""
-    module = build()
-    heads = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
-    head = read_weights(weights, module).get(f"{heads[-1]}.weight") if heads else None
-    if head is not None:
-        module = build(num_classes=len(head))
-    load_weights(module, weights)
-    return module
+# The auxiliary heads of the models whose published weights also need `transform_input`.
+INCEPTIONS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
 
 
 def _resample(name: str) -> int:
     return Image.Resampling[name.upper()].value
 
 
+def timm_geometry(config: dict[str, Any]) -> Geometry | None:
+    """The input that a timm data config describes, or None if it is more than a resize and crop."""
+    channels, height, width = config["input_size"]
+    crop, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
+    scaled = math.floor(height / crop), math.floor(width / crop)
+    if mode != "squash" and (mode != "center" or height != width):
+        return None
+    resize = scaled if mode == "squash" else scaled[0]
+    return Geometry(channels, height, width, resize, _resample(config["interpolation"]))
+
+
 def from_timm(name: str, weights: Path | None) -> Model:
     import timm
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
-    def build(**options: Any) -> Any:
-        return timm.create_model(name, pretrained=weights is None, **options)
-
-    module: Any = build() if weights is None else _fine_tuned(build, weights)
+    module: Any = timm.create_model(name, pretrained=weights is None)
+    if weights is not None:
+        state, heads = read_weights(weights, module), module.pretrained_cfg.get("classifier")
+        head = state.get(f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight")
+        if head is not None and len(head) != module.num_classes:
+            module = timm.create_model(name, num_classes=len(head))
+        resize_heads(module, state)
+        load_weights(module, weights, state)
     config = resolve_model_data_config(module)
-    channels, height, width = config["input_size"]
-    scaled = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
-    if config["crop_mode"] != "squash" and (config["crop_mode"] != "center" or height != width):
+    if (geometry := timm_geometry(config)) is None:
         raise _unsupported(name)
-    resize = scaled if config["crop_mode"] == "squash" else scaled[0]
     names = None if weights else module.pretrained_cfg.get("label_names")
     if not names and not weights and (subset := infer_imagenet_subset(module)):
         info = ImageNetInfo(subset)
@@ -56,7 +59,6 @@ def from_timm(name: str, weights: Path | None) -> Model:
             f"{info.index_to_description(index)}, {wordnet_id}"
             for index, wordnet_id in enumerate(info.label_names())
         ]
-    geometry = Geometry(channels, height, width, resize, _resample(config["interpolation"]))
     return Model(module, None, geometry, config["mean"], config["std"], names)
 
 
@@ -68,7 +70,17 @@ def from_torchvision(name: str, weights: Path | None) -> Model:
     if weights is None:
         module = models.get_model(architecture, weights=published)
     else:
-        module = _fine_tuned(lambda **options: models.get_model(architecture, **options), weights)
+        heads = INCEPTIONS.get(architecture.lower(), ())
+        # Fine-tuning starts from the published weights, for which torchvision sets this option.
+        options = {"transform_input": True, "init_weights": False} if heads else {}
+        module = models.get_model(architecture, **options)
+        state = read_weights(weights, module)
+        for head in heads:
+            if not any(key.startswith(f"{head}.") for key in state):
+                module.aux_logits = False
+                setattr(module, head, None)
+        resize_heads(module, state)
+        load_weights(module, weights, state)
     preset = published.transforms()
     side, resample = preset.crop_size[0], _resample(preset.interpolation.value)
     geometry = Geometry(3, side, side, preset.resize_size[0], resample)
@@ -79,51 +91,97 @@ def from_torchvision(name: str, weights: Path | None) -> Model:
 def from_hugging_face(name: str, weights: Path | None) -> Model:
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-    module, loading = AutoModelForImageClassification.from_pretrained(
-        name, trust_remote_code=False, output_loading_info=True
-    )
     if weights is not None:
-        load_weights(module, weights)
-    elif loading["missing_keys"]:
-        raise ValueError(f"hf:{name} has no trained classification head; name a fine-tuned model")
+        module, names = _fine_tuned_transformer(name, weights)
+    else:
+        module, loading = AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+        if loading["missing_keys"]:
+            raise ValueError(
+                f"hf:{name} has no trained classification head; name a fine-tuned model"
+            )
+        names = _label_names(module.config)
     processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    normalises = getattr(processor, "do_normalize", False)
-    model = Model(
-        module,
-        geometry=_processor_geometry(processor),
-        mean=processor.image_mean if normalises else (0.0,),
-        std=processor.image_std if normalises else (1.0,),
-        class_names=[module.config.id2label[index] for index in range(module.config.num_labels)],
+
+    def prepared(picture: Image.Image) -> Tensor:
+        pixels: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0].double()
+        return pixels.flip(0) if takes_bgr else pixels
+
+    if takes_bgr := getattr(processor, "do_flip_channel_order", False):
+        module.register_forward_pre_hook(_as_bgr)
+    # Processors rescale and normalise in many ways, but black and white show the result.
+    black, white = (
+        prepared(Image.new("RGB", (64, 64), colour)).flatten(1).median(1).values[:, None, None]
+        for colour in ("black", "white")
     )
-    if not _agrees_with(processor, model):
-        raise _unsupported(name)
-    return model
-
-
-def _processor_geometry(processor: Any) -> Geometry:
-    size = dict(processor.size)
-    shorter = size.get("shortest_edge")
-    height, width = (shorter, shorter) if shorter else (size["height"], size["width"])
-    resize = shorter or (height, width)
-    if getattr(processor, "do_center_crop", False):
-        height, width = processor.crop_size["height"], processor.crop_size["width"]
-    elif shorter and getattr(processor, "crop_pct", None):
-        # ConvNeXt's processor crops below 384 pixels and squashes from there up.
-        resize = int(shorter / processor.crop_pct) if shorter < 384 else (shorter, shorter)
-    return Geometry(3, height, width, resize, int(processor.resample), floor_crop=True)
-
-
-def _agrees_with(processor: Any, model: Model) -> bool:
-    """Whether our reading of the processor's settings gives the processor's own pixels."""
-    assert model.geometry is not None
     blocks = np.random.default_rng(0).integers(256, size=(30, 41, 3), dtype=np.uint8)
     picture = Image.fromarray(blocks).resize((410, 300))
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (model.mean, model.std))
-    theirs = processor(picture, return_tensors="pt")["pixel_values"][0] * std + mean
-    ours = model.geometry.conform(to_pixels(picture))
-    return theirs.shape == ours.shape and bool(
-        (theirs - ours).abs().mean() < PREPROCESSING_TOLERANCE
+    theirs = (prepared(picture) - black) / (white - black)
+    errors = {
+        geometry: float((geometry.conform(to_pixels(picture)) - theirs).abs().mean())
+        for geometry in _possible_geometries(processor, *theirs.shape[1:])
+    }
+    geometry = min(errors, key=errors.__getitem__)
+    if not errors[geometry] < PREPROCESSING_TOLERANCE:
+        raise _unsupported(name)
+    mean, std = (
+        (values / (white - black)).flatten().round(decimals=6).tolist() for values in (-black, 1)
     )
+    return Model(module, None, geometry, mean, std, names)
+
+
+def _as_bgr(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0].flip(1), *inputs[1:]
+
+
+def _label_names(config: Any) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
+
+
+def _fine_tuned_transformer(name: str, weights: Path) -> tuple[nn.Module, list[str] | None]:
+    """The architecture with the user's weights, and its class names if they still apply."""
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with torch.device("meta"):
+        outline = AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+    state, names = read_weights(weights, outline), None
+    heads = [key for key, layer in outline.named_modules() if isinstance(layer, nn.Linear)]
+    head = state.get(f"{heads[-1]}.weight") if heads else None
+    if head is None or len(head) == config.num_labels:
+        names = _label_names(config)
+    else:
+        config.num_labels = len(head)
+    # The library saves under older key names than its modules have, and only it can map them.
+    module, loading = type(outline).from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=outline.dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    refuse_misfits(
+        weights,
+        missing=sorted(loading["missing_keys"]),
+        unexpected=sorted(loading["unexpected_keys"]),
+        wrong_shape=sorted(key for key, *_ in loading["mismatched_keys"]),
+    )
+    return module, names
+
+
+def _possible_geometries(processor: Any, height: int, width: int) -> Iterator[Geometry]:
+    """The ways in which processors turn their `size` into a resize before the centre crop."""
+    size = dict(processor.size)
+    shorter = size.get("shortest_edge")
+    sides = (shorter, shorter) if shorter else (size["height"], size["width"])
+    resizes = [shorter or sides, sides]
+    # ConvNeXt and PoolFormer have a `crop_pct`, and LeViT has a fixed one.
+    for scale in (1 / (getattr(processor, "crop_pct", None) or 1), 256 / 224):
+        resizes += [int(sides[0] * scale + 1e-9), tuple(int(s * scale + 1e-9) for s in sides)]
+    for resize in resizes:
+        yield Geometry(3, height, width, resize, int(processor.resample), floor_crop=True)
 
 
 def _unsupported(name: str) -> ValueError:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.architectures import Blueprint
+from meetsafe.models.user_code import Neighbours
 
 ANY_BATCH = 2**31
 
@@ -20,6 +22,7 @@ class Model:
     `blueprint` or `hub_name` can build its architecture again, without its weights.
     `takes` is the module's own input shape, if batches must be resampled for it.
     `smoothing` is the deviation of the noise that `harden` trained it under.
+    `neighbours` is the folder of the file that built it, if the user named one.
     """
 
     module: nn.Module
@@ -34,3 +37,8 @@ class Model:
     hub_name: str | None = None
     takes: tuple[int, int, int] | None = None
     smoothing: float = 0.0
+    neighbours: Neighbours | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The folder is unpickled first, because the module's classes may be defined in it.
+        return {"neighbours": self.neighbours} | vars(self)

@@ -13,7 +13,7 @@ from meetsafe.models.checkpoints import from_checkpoint
 from meetsafe.models.exported import from_export
 from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
-from meetsafe.models.user_code import imported
+from meetsafe.models.user_code import Neighbours, imported
 from meetsafe.models.weights import load_weights
 from meetsafe.support.feedback import first_line
 from meetsafe.support.storage import PathLike, kind_of
@@ -42,12 +42,13 @@ def _from_code(path: Path, function: str) -> Model:
         module = getattr(code, function)()
     if not isinstance(module, nn.Module):
         raise ValueError(f"{path}:{function} returned {type(module).__name__}, not an nn.Module")
-    return Model(module)
+    return Model(module, neighbours=Neighbours(path.resolve().parent))
 
 
-def _from_name(name: str, weights: Path | None) -> Model:
+def _from_name(name: str, weights: Path | None, device: torch.device) -> Model:
     if weights is not None and kind_of(weights) == CHECKPOINT:
-        return from_checkpoint(weights, _from_name(name, None).module)
+        bare = _from_name(name, None, device)
+        return replace(from_checkpoint(weights, bare.module), neighbours=bare.neighbours)
     if is_hub_name(name):
         return from_hub(name, weights)
     file, _, function = name.rpartition(":")
@@ -59,7 +60,7 @@ def _from_name(name: str, weights: Path | None) -> Model:
     elif name.lower().endswith(".pt2"):
         if not Path(name).is_file():
             raise ValueError(f"{name}: no such file")
-        model = from_export(Path(name))
+        model = from_export(Path(name), device)
     elif name.lower().endswith(".safetensors") and kind_of(name) is None:
         model = from_checkpoint(Path(name))  # It fails, and says what is wrong with the file.
     else:
@@ -91,6 +92,6 @@ def resolve_model(
     device = chosen_device(device)
     # Weights made in inference mode could not be attacked.
     with torch.inference_mode(False):
-        loaded = _from_name(os.fspath(model), None if weights is None else Path(weights))
+        loaded = _from_name(os.fspath(model), None if weights is None else Path(weights), device)
         loaded.module.to(device)
     return loaded

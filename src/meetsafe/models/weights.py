@@ -1,7 +1,7 @@
 """Weights files, in the forms that training scripts leave them."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,15 +76,36 @@ def read_weights(path: Path, module: nn.Module) -> State:
     return states[(usual or best)[0]]
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
-    state, wanted = read_weights(path, module), module.state_dict()
+def resize_heads(module: nn.Module, state: State) -> None:
+    """Give each layer as many outputs as it has in `state`, as fine-tuning on other classes did."""
+    for name, layer in module.named_modules():
+        stored = state.get(f"{name}.weight")
+        if stored is None or not isinstance(layer, nn.Linear | nn.Conv2d):
+            continue
+        if stored.shape != layer.weight.shape and stored.shape[1:] == layer.weight.shape[1:]:
+            layer.weight = nn.Parameter(layer.weight.new_zeros(stored.shape))
+            if layer.bias is not None:
+                layer.bias = nn.Parameter(layer.bias.new_zeros(len(stored)))
+            width = "out_features" if isinstance(layer, nn.Linear) else "out_channels"
+            setattr(layer, width, len(stored))
+
+
+def refuse_misfits(path: Path, **troubles: Collection[str]) -> None:
+    """Raise a ValueError that lists the keys under each kind of trouble, if there are any."""
+    found = [f"{k.replace('_', ' ')}: {short_list(keys)}" for k, keys in troubles.items() if keys]
+    if found:
+        raise ValueError(f"{path}: these weights do not fit the model; {'; '.join(found)}")
+
+
+def load_weights(module: nn.Module, path: Path, state: State | None = None) -> None:
+    """Load a weights file, or the `state` that was already read from it, into the module."""
+    state, wanted = state or read_weights(path, module), module.state_dict()
     # Old checkpoints lack this counter, which plays no part in a prediction.
     state = {k: v for k, v in wanted.items() if k.endswith("num_batches_tracked")} | state
-    troubles = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "wrong shape": [k for k in state if k in wanted and state[k].shape != wanted[k].shape],
-    }
-    if found := [f"{what}: {short_list(keys)}" for what, keys in troubles.items() if keys]:
-        raise ValueError(f"{path}: these weights do not fit the model; {'; '.join(found)}")
+    refuse_misfits(
+        path,
+        missing=[key for key in wanted if key not in state],
+        unexpected=[key for key in state if key not in wanted],
+        wrong_shape=[k for k in state if k in wanted and state[k].shape != wanted[k].shape],
+    )
     module.load_state_dict(state)

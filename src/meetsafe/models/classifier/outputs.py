@@ -51,20 +51,22 @@ def find_scores(output: Any, count: int) -> Tensor:
 class Squashes(TorchFunctionMode):
     """Records the last softmax or sigmoid that runs.
 
-    Probabilities round to 0 and 1, and take margins and gradients with them. What went into the
-    softmax has lost nothing.
+    Probabilities round to 0 and 1, which destroys margins and gradients. The logits that went into
+    the softmax are still exact.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.before = self.after = torch.empty(0)
+        self.is_sigmoid = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "").partition(".")[0] in {"softmax", "sigmoid"} and args:
-            self.before, self.after = args[0], result
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in {"softmax", "sigmoid"} and args:
+            self.before, self.after, self.is_sigmoid = args[0], result, name == "sigmoid"
         return result
 
 

@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import torch
+from torch import nn
 
 from meetsafe.bayes import is_bayesian
 from meetsafe.data.geometry import Geometry
-from meetsafe.data.images import common_shape, height_and_width
+from meetsafe.data.images import common_shape, height_and_width, sampled_shapes, with_depth
 from meetsafe.data.sources import ArraySource, Source, single_source
 from meetsafe.models.classifier.core import Classifier
+from meetsafe.models.classifier.suitability import calls_in, check_suitable
+from meetsafe.models.hubs import timm_geometry
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model
 from meetsafe.support.feedback import first_line, short_list, warn
@@ -28,6 +31,7 @@ class InputOptions(TypedDict, total=False):
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     size: int | tuple[int, int] | None
+    depth: int | None
     batch_size: int | None
 
 
@@ -43,9 +47,29 @@ def _numbers(values: Any, name: str, least: float) -> tuple[float, ...] | None:
 def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
     """The inputs that the model might take, likeliest first."""
     if own := model.geometry:
-        height, width = own.shape[1:] if size is None else height_and_width(size)
-        resized = Geometry(own.channels, height, width, resample=own.resample)
-        return [own if resized.shape == own.shape else resized]
+        return [own if size is None else own.at_size(*height_and_width(size))]
+    config = _timm_config(model.module)
+    if not (published := config and timm_geometry(config)):
+        return _from_images(source, size)
+    sizes = {height_and_width(size)} if size else {shape[1:] for shape in sampled_shapes(source)}
+    usual = [published, replace(published, channels=1)]
+    if len(sizes) > 1 or (sides := sizes.pop()) == published.shape[1:]:
+        return usual
+    if size:
+        return _from_images(source, size)
+    # Fine-tuning often changes the size, but images far larger are a camera's, not the model's.
+    if max(sides) > 2 * published.height:
+        return usual + _from_images(source, size)
+    return _from_images(source, size) + usual
+
+
+def _timm_config(module: nn.Module) -> dict[str, Any] | None:
+    config = getattr(module, "pretrained_cfg", None)
+    described = {"mean", "std", "input_size", "interpolation"}
+    return config if isinstance(config, dict) and described <= config.keys() else None
+
+
+def _from_images(source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
     channels, height, width = common_shape(source, size)
     # Grey files may feed a colour model, and the other way round.
     options = {1: (1, 3), 3: (3, 1)}.get(channels, (channels,))
@@ -72,14 +96,60 @@ def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None)
 def wrap(
     model: ModelLike, images: Any, *, seed: int = 0, **options: Unpack[InputOptions]
 ) -> tuple[Classifier, Source]:
-    """A classifier for this model and these images, and the images as one source."""
+    """A classifier for this model and these images, and the images as one source.
+
+    Raises:
+        ValueError: If the images cannot be read, or the model is no classifier of them.
+    """
     loaded = _loaded(model, options)
     source = single_source(images, loaded.geometry.channels if loaded.geometry else None)
-    classifier = _first_that_works(
-        partial(checked, loaded, seed=seed, batch_size=options.get("batch_size")),
-        _geometries(loaded, source, options.get("size")),
+    make = partial(checked, seed=seed, batch_size=options.get("batch_size"))
+    geometries = _geometries(loaded, source, options.get("size"))
+    clean = with_depth(geometries[0], source, options.get("depth"))
+    geometries = [replace(each, depth=clean.depth, dark=clean.dark) for each in geometries]
+    classifier = _first_that_works(partial(make, loaded), geometries)
+    if (loaded.geometry, loaded.mean, loaded.std) == (None, None, None) and (
+        normalised := _normalised_as_published(classifier)
+    ):
+        classifier = make(normalised, classifier.geometry)
+    # A checkpoint records the range that it was trained on.
+    is_known = loaded.trained_on is not None and all(
+        options.get(k) is None for k in ("mean", "std")
     )
+    check_suitable(classifier, None if is_known else source)
     return classifier, source
+
+
+def _normalised_as_published(classifier: Classifier) -> Model | None:
+    """The model with the mean and std of the timm model in it, if that gets raw pixels."""
+    modules = classifier.model.module.modules()
+    if not (configs := {module: config for module in modules if (config := _timm_config(module))}):
+        return None
+    first = next(
+        (c for c in calls_in(classifier) if isinstance(c.module, nn.Conv2d | nn.Linear)), None
+    )
+    # Anything outside [0, 1] means that the user's own code has normalised the probe.
+    if first is None or first.given.min() < 0 or first.given.max() > 1:
+        return None
+    config = next((c for module, c in configs.items() if first.module in module.modules()), None)
+    if config is None:
+        return None
+    channels, height, width = classifier.geometry.shape
+    mean, std = (
+        tuple(config[key][: 1 if len(set(config[key])) == 1 else None]) for key in ("mean", "std")
+    )
+    if {len(mean), len(std)} - {1, channels}:
+        warn(
+            f"the timm model's pretrained_cfg is not for {channels} channels, so it gets pixels in "
+            "[0, 1]; if it was trained on normalised ones, give mean= and std= (--mean, --std)"
+        )
+        return None
+    warn(
+        f"the timm model gets the mean {mean} and std {std} of its pretrained_cfg, on images of "
+        f"{height}x{width}; if you trained it otherwise, give mean= and std= (--mean, --std; 0 and "
+        "1 for none), or size= (--size)"
+    )
+    return replace(classifier.model, mean=mean, std=std)
 
 
 def wrap_sentinel(
