@@ -50,6 +50,13 @@ def jpeg_2000(samples):
     return file.getvalue()
 
 
+def jpeg_2000_12(samples):
+    """Samples are coded relative to mid-grey, so only that and the declared precision differ."""
+    picture = Image.fromarray((samples + 2**15 - 2**11).astype("u2"))
+    picture.save(file := io.BytesIO(), "JPEG2000", no_jp2=True)
+    return file.getvalue()[:42] + bytes([11]) + file.getvalue()[43:]
+
+
 def rgb(samples):
     return np.dstack([samples] * 3)
 
@@ -133,6 +140,7 @@ def test_a_full_range_copy_keeps_its_verdict(guard, attacked, fresh, tmp_path, c
     "file",
     [
         lambda s: tiff_12(s(4095)),
+        lambda s: jpeg_2000_12(s(4095)),
         lambda s: netpbm(s(4095), 4095),
         lambda s: netpbm(s(1000), 1000),
         lambda s: netpbm(rgb(s(1000)), 1000),
