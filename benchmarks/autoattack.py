@@ -12,6 +12,7 @@ from settings import parser, print_header, print_row, setting
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
+from meetsafe.guard.core import judge_of
 from meetsafe.models.classifier.identity import fingerprint
 
 
@@ -41,7 +42,8 @@ if __name__ == "__main__":
     print_header(f"{budget}, {len(images)} images", "Robust accuracy", "Missed")
     print_row("AutoAttack", f"{theirs.double().mean():.1%}", "")
     guard = meetsafe.fit(chosen.classifier.model, chosen.fitting[:1000], verbose=False)
-    guard.calibration = replace(guard.calibration, scores=guard.calibration.scores + 1e6)
+    scorer = judge_of(guard).scorer
+    scorer.calibration = replace(scorer.calibration, scores=scorer.calibration.scores + 1e6)
     for title, quantise in [("adaptive, 8-bit", True), ("adaptive, float", False)]:
         ours = ~meetsafe.attack(
             guard, images, labels, "adaptive", norm=budget.norm, eps=budget.eps, quantise=quantise

@@ -24,5 +24,5 @@ if __name__ == "__main__":
     for title, module in modules.items():
         classifier = wrap(replace(model, module=module), images)[0]
         with torch.no_grad():
-            logits = [classifier.quick_logits(b) for b in images.split(classifier.batch_size)]
+            logits = [classifier(b) for b in images.split(classifier.batch_size)]
         print_row(title, f"{(torch.cat(logits).argmax(1) == labels).double().mean():.1%}")

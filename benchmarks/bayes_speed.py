@@ -64,6 +64,6 @@ if __name__ == "__main__":
     print_header("Work", "Peer, ms", "MeetSafe, ms", "Speed")
     with torch.no_grad():
         for size in arguments.batches:
-            passes(chosen.bare.module, chosen.classifier.normalised(chosen.images[:size]))
+            passes(chosen.bare.module, chosen.classifier.model.normalised(chosen.images[:size]))
         distances("wasserstein", stats.wasserstein_distance)
         distances("energy", stats.energy_distance)

@@ -10,6 +10,7 @@ from scipy.stats import betabinom
 from settings import Setting, parser, print_header, print_row, setting
 
 import meetsafe
+from meetsafe.guard.core import judge_of
 from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.ops.conformal import alarm_ranks
 
@@ -85,5 +86,8 @@ if __name__ == "__main__":
         )
     print_header(f"False alarms ({len(chosen.images)})", *(f"At {rate:.0%}" for rate in RATES))
     for name, guard in guards.items():
-        p_values, held_out = guard(chosen.images).p_value, len(guard.calibration.scores)
+        p_values, held_out = (
+            guard(chosen.images).p_value,
+            len(judge_of(guard).scorer.calibration.scores),
+        )
         print_row(name, *(false_alarms(p_values, rate, held_out) for rate in RATES))

@@ -22,7 +22,7 @@ import torch
 from settings import print_header, print_row
 
 import meetsafe
-from meetsafe.api import campaign
+from meetsafe.api.attacking import campaign
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.channels import through
 from meetsafe.attacks.field.common import Prepared

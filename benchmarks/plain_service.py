@@ -8,6 +8,7 @@ from fastapi import FastAPI, UploadFile
 from PIL import Image
 
 import meetsafe
+from meetsafe.guard.core import judge_of
 
 app = FastAPI()
 
@@ -15,7 +16,7 @@ app = FastAPI()
 @app.post("/v1/scan")
 def scan(image: UploadFile) -> dict[str, object]:
     verdict = guard(Image.open(image.file))
-    return {"results": list(verdict.rows(guard.classifier.classes))}
+    return {"results": list(verdict.rows(judge_of(guard).scorer.classifier.classes))}
 
 
 if __name__ == "__main__":

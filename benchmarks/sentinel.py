@@ -8,10 +8,12 @@ from settings import parser, print_row, setting
 import meetsafe
 from meetsafe.attacks.adaptive import Adaptive
 from meetsafe.attacks.budget import Budget
-from meetsafe.auditing.certificate import Certifier
+from meetsafe.auditing import certification
 from meetsafe.auditing.runs import Run
 from meetsafe.auditing.sentinel_alone import sentinel_alone
 from meetsafe.data.sources import ArraySource
+from meetsafe.guard.core import judge_of
+from meetsafe.models.classifier import Execution
 from meetsafe.ops.rates import describe, rate
 from meetsafe.team import ALONE
 
@@ -28,10 +30,11 @@ if __name__ == "__main__":
     chosen, began = setting(arguments), time.perf_counter()
     model, (norm, eps) = chosen.classifier.model, arguments.budget.split(":")
     guard = meetsafe.fit(model, chosen.fitting, 0.1, sentinel=arguments.sentinel, verbose=False)
+    scorer = judge_of(guard).scorer
     images, labels = chosen.correct(arguments.count)
     budget, run = Budget.parse(norm, eps), Run(None, {}, 0, ALONE)
     others = slice(2 * arguments.count, 2 * arguments.count + (500 if arguments.certify else 2600))
-    every = guard.classifier.images(ArraySource(torch.cat([images, chosen.images[others]]), None))
+    every = chosen.classifier.images(ArraySource(torch.cat([images, chosen.images[others]]), None))
     attacked, truth = every[: len(images)], torch.cat([labels, chosen.labels[others]])
 
     def report(title: str, hits: torch.Tensor) -> None:
@@ -46,7 +49,8 @@ if __name__ == "__main__":
 
     report("False alarms", guard(chosen.images[others]).flagged)
     if arguments.certify:
-        certified = Certifier.of(guard, budget).certified(attacked, truth, run)
+        certifier = certification.certifier_for(scorer, budget)
+        certified = certification.certified(certifier, attacked, truth, run)
         report("Proven bound on evasion", ~certified)
     report("Evasion by gradients", found := evaded(labels >= 0, queries=0))
     report("With Square too", found := evaded(~found, gradients=False, queries=arguments.queries))
@@ -55,7 +59,7 @@ if __name__ == "__main__":
     if arguments.certify:
         report("Certified, and yet evaded", certified & found)
     elif arguments.alone:
-        search = Adaptive(queries=0)
-        alone = sentinel_alone(guard, search, budget, attacked, every[len(images) :], truth, run)
+        search, fast, rest = Adaptive(queries=0), Execution.for_search(), every[len(images) :]
+        alone = sentinel_alone(scorer, search, budget, fast, attacked, rest, truth, run)
         print_row("The sentinel alone: accuracy", describe(alone["accuracy"]))
         print_row("The sentinel alone: evasion by gradients", describe(alone["evasion"]))

@@ -17,7 +17,7 @@ class Bare(nn.Module):
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.module, self.normalised = classifier.module.eval(), classifier.normalised
+        self.module, self.normalised = classifier.module.eval(), classifier.model.normalised
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.module(self.normalised(images))

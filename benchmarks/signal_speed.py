@@ -41,7 +41,7 @@ if __name__ == "__main__":
             batch, title = images[:count], f"BRISQUE, {count} of {images.shape[2]} pixels"
             compare(title, lambda x=batch: brisque_features(x), lambda x=batch: piq_features(x))
         if len(images) >= 10_000:
-            layer = classifier.blocks()[-1]
+            layer = classifier.description.blocks[-1]
             traces = (classifier.trace(batch, [layer]) for batch in images.split(250))
             units = torch.cat([t.features[layer].mean(2)[:, :UNITS] for t in traces]).double()
             units = (units - units.mean(0)) / units.std(0)

@@ -14,6 +14,7 @@ import meetsafe
 from meetsafe.data.geometry import to_picture, to_pixels
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.sources import single_source
+from meetsafe.guard.core import judge_of
 from meetsafe.ops.conformal import p_values
 
 RATE = 0.05
@@ -58,7 +59,7 @@ if __name__ == "__main__":
             resized = replace(files, geometry=replace(files.geometry, resample=resample.value))
             sources[f"{resample.name.capitalize()} resizing"] = torch.cat(list(resized))
     print_header("Change", "As fitted (and sampling error)", "Recalibrated", "Mean over splits")
-    unlearned = ~torch.isin(image_hashes(clean), guard.calibration.learned)
+    unlearned = ~torch.isin(image_hashes(clean), judge_of(guard).scorer.calibration.learned)
     before = guard(clean[unlearned]).score
     for title, images in sources.items():
         if arguments.only not in title:
@@ -66,6 +67,6 @@ if __name__ == "__main__":
         after, moved = guard(images[unlearned]), copy.deepcopy(guard)
         moved.recalibrate(images[: arguments.fit])
         found = after.p_value[-len(chosen.images) :], moved(images[arguments.fit :]).p_value
-        held_out = [len(each.calibration.scores) for each in (guard, moved)]
+        held_out = [len(judge_of(each).scorer.calibration.scores) for each in (guard, moved)]
         rates = (false_alarms(p, RATE, count) for p, count in zip(found, held_out, strict=True))
         print_row(title, *rates, f"{mean_over_splits(before, after.score, held_out[0]):.1%}")

@@ -18,8 +18,7 @@ from settings import Setting, parser, print_header, print_row, setting
 import meetsafe
 from meetsafe.data.geometry import to_picture
 from meetsafe.data.sources import single_source
-from meetsafe.models.classifier.packed import pack_convolutions
-from meetsafe.models.classifier.tuned import Tuned, tuned
+from meetsafe.models.classifier import Execution
 
 HERE = Path(__file__).parent
 MOST_ROUNDS = 9
@@ -93,8 +92,7 @@ class Timings:
     def library(self) -> None:
         names = self.arguments.detectors + ["sentinel"] * bool(self.arguments.sentinel)
         guards, classifier = [self.guard(name) for name in names], self.chosen.classifier
-        if isinstance(fast := tuned(classifier, low_precision=True), Tuned):
-            pack_convolutions(fast)
+        fast = classifier.run_with(Execution(tuned=True, low_precision=True, inference_only=True))
         print_header("Batch", "Bare, ms an image", *(f"{n} over bare, and tuned" for n in names))
         for size in self.arguments.batches:
             batches = self.images[: max(size, len(self.images) // 32)].split(size)
@@ -106,7 +104,7 @@ class Timings:
 
     def command(self) -> None:
         guard, files = self.guard(), self.files
-        pixels = torch.cat(list(guard.classifier.images(single_source(files, None))))
+        pixels = torch.cat(list(self.chosen.classifier.images(single_source(files, None))))
         tensors, scanned = self.in_turn(partial(guard, pixels), lambda: list(guard.scan(files)))
         scan = "-m", "meetsafe", "scan", self.guard_file, "--model", self.arguments.model
         start, whole = (seconds(partial(run, *scan, *some)) for some in (files[:1], files))

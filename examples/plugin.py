@@ -12,8 +12,8 @@ class Energy(Signal):
     names = ("energy",)
     fitted = ("usual",)  # Tensors that `fit` sets are saved with the guard.
 
-    def fit(self, lesson):
-        self.usual = torch.cat([t.logits.logsumexp(1) for _, t in lesson.traces(())]).median()
+    def fit(self, fitting):
+        self.usual = torch.cat([t.logits.logsumexp(1) for _, t in fitting.traces(())]).median()
 
     def forward(self, images, trace, classifier):
         return (trace.logits.logsumexp(1, keepdim=True) - self.usual).abs()

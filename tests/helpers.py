@@ -7,7 +7,11 @@ from PIL import Image
 from torch import nn
 
 import meetsafe
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.attacks.losses import Goal
+from meetsafe.attacks.task import Task
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.guard.core import judge_of
+from meetsafe.guard.objective import Guarded
 from meetsafe.models.checkpoints import Checkpoint
 from meetsafe.models.classifier import wrap
 from meetsafe.training import loop
@@ -31,6 +35,15 @@ class Wrapped(nn.Module):
 
 def fit(model, images, alarm_rate=0.1, **options):
     return meetsafe.fit(model, images, alarm_rate, verbose=False, **options)
+
+
+def task_on(objective, images, labels, budget, **options):
+    objective = Guarded(judge_of(objective)) if isinstance(objective, meetsafe.Guard) else objective
+    return Task(objective, images, Goal(labels), budget, torch.Generator(), **options)
+
+
+def scorer_of(guard):
+    return judge_of(guard).scorer
 
 
 def classifier_of(model, images, **options):
@@ -103,13 +116,18 @@ def brighten(images):
     return 0.9 * images + 0.1
 
 
-def lesson_of(model, images):
+def fitting_set(model, images):
     classifier, source = wrap(model, images)
-    return Lesson(classifier, classifier.images(source), brighten, torch.Generator().manual_seed(0))
+    return FittingSet(
+        classifier,
+        classifier.images(source),
+        torch.Generator().manual_seed(0),
+        attack=lambda _, x: brighten(x),
+    )
 
 
 @torch.no_grad()
 def measured(signal, model, fitting, images):
-    lesson = lesson_of(model, fitting)
-    signal.fit(lesson)
-    return signal(images, lesson.classifier.trace(images, signal.layers), lesson.classifier)
+    fitting = fitting_set(model, fitting)
+    signal.fit(fitting)
+    return signal(images, fitting.classifier.trace(images, signal.layers), fitting.classifier)

@@ -8,7 +8,7 @@ from helpers import fit
 import meetsafe
 from meetsafe.detection.signals.noise import Noise
 from meetsafe.extend import ATTACKS, DETECTORS
-from meetsafe.support.storage import Part
+from meetsafe.support.parts import Part
 
 PLUGIN = Path(__file__).parents[1] / "examples" / "plugin.py"
 

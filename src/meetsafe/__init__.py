@@ -7,18 +7,13 @@ from meetsafe.support.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
     from meetsafe import bayes
-    from meetsafe.api import (
-        AttackResult,
-        Guard,
-        Report,
-        Verdict,
-        attack,
-        audit,
-        export,
-        fit,
-        harden,
-        load,
-    )
+    from meetsafe.api.attacking import attack, audit
+    from meetsafe.api.guarding import export, fit, load
+    from meetsafe.api.hardening import harden
+    from meetsafe.attacks.base import AttackResult
+    from meetsafe.auditing.report.snapshot import Report
+    from meetsafe.guard.core import Guard
+    from meetsafe.guard.verdict import Verdict
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,14 +30,24 @@ __all__ = [
     "harden",
     "load",
 ]
+_MODULES = {
+    "api.attacking": ("attack", "audit"),
+    "api.guarding": ("export", "fit", "load"),
+    "api.hardening": ("harden",),
+    "attacks.base": ("AttackResult",),
+    "auditing.report.snapshot": ("Report",),
+    "guard.core": ("Guard",),
+    "guard.verdict": ("Verdict",),
+}
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `meetsafe --help` should not wait for it.
     if name == "bayes":
         return import_module("meetsafe.bayes")
-    if name in __all__:
-        return getattr(import_module("meetsafe.api"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"meetsafe.{module}"), name)
     raise AttributeError(f"module 'meetsafe' has no attribute {name!r}")
 
 

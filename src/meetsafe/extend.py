@@ -4,12 +4,13 @@ from meetsafe.attacks.base import Attack
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.attacks.task import Task
 from meetsafe.detection.base import Detector
-from meetsafe.detection.heads.base import Head
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.heads.base import Head, Samples
 from meetsafe.detection.heads.linear import Logistic
 from meetsafe.detection.heads.mixture import Mixture
 from meetsafe.detection.heads.tail_maximum import TailMaximum
 from meetsafe.detection.registry import DETECTORS
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 
 __all__ = [
@@ -18,10 +19,11 @@ __all__ = [
     "Attack",
     "Classifier",
     "Detector",
+    "FittingSet",
     "Head",
-    "Lesson",
     "Logistic",
     "Mixture",
+    "Samples",
     "Signal",
     "TailMaximum",
     "Task",

@@ -1,13 +1,12 @@
 import pytest
 import torch
-from helpers import Wrapped, fit
+from helpers import Wrapped, fit, task_on
 from torch import nn
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.descent import orthogonal, selective
 from meetsafe.attacks.objective import Response
-from meetsafe.attacks.pursuit import orthogonal, selective
-from meetsafe.attacks.task import Task
 from meetsafe.detection.base import Detector
 from meetsafe.detection.heads.tail_maximum import TailMaximum
 from meetsafe.detection.registry import DETECTORS
@@ -87,7 +86,7 @@ def test_rules_by_hand(rule, lead, expected):
     leaf = torch.zeros(1, 1, 1, 2, requires_grad=True)
     first, second = leaf.view(2, 1, 1)
     response = Response(torch.cat([0 * first, lead + first], 1), 1 + first + second)
-    task = Task(None, leaf.detach(), torch.tensor([0]), None, Budget("l2", 1), None)
+    task = task_on(None, leaf.detach(), torch.tensor([0]), Budget("l2", 1))
     assert rule(task, response, leaf)[1].flatten().tolist() == pytest.approx(expected, abs=1e-6)
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meetsafe
-from meetsafe.api import campaign
+from meetsafe.api.attacking import campaign
 from meetsafe.attacks.channels import through
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.data.geometry import Geometry

@@ -3,7 +3,7 @@ from dataclasses import replace
 import foolbox
 import pytest
 import torch
-from helpers import Wrapped, fit, linear_net
+from helpers import Wrapped, fit, linear_net, scorer_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -106,7 +106,9 @@ def test_equation_8_with_no_alarm_is_plain_carlini_wagner(model, clean, correct)
         fit(model, clean[:100]),
         {"steps": 30, "rounds": 2, "weight": 1.0, "exact": True},
     )
-    guard.calibration = replace(guard.calibration, scores=guard.calibration.scores + 1e6)
+    scorer_of(guard).calibration = replace(
+        scorer_of(guard).calibration, scores=scorer_of(guard).calibration.scores + 1e6
+    )
     on_guard, bare = (
         meetsafe.attack(t, correct[0][:8], correct[1][:8], "cw", **options) for t in (guard, model)
     )

@@ -12,6 +12,7 @@ from meetsafe.attacks.base import Attack
 from meetsafe.auditing import trials
 from meetsafe.auditing.trials import Effort
 from meetsafe.models import assets
+from meetsafe.models.classifier import core
 from meetsafe.models.model import Model
 
 HOSTILE = "<img src=x onerror=document.title='owned'>"
@@ -156,3 +157,15 @@ def test_the_page_in_chromium(report, tmp_path, width):
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator(".gallery article").first.inner_text().count(HOSTILE) == 3
+
+
+def test_an_exact_audit_tunes_nothing_and_its_report_is_a_snapshot(
+    model, clean, unseen, monkeypatch
+):
+    monkeypatch.delattr(core, "fastest_copy")
+    guard = fit(model, clean[:200], sentinel=assets.SENTINEL, exact=True)
+    report = meetsafe.audit(guard, *unseen, **BRIEF | {"count": 2}, exact=True)
+    assert report.to_dict()["sentinel_alone"]["evasion"]["total"] == 2
+    before = report.to_html()
+    guard.recalibrate(clean[200:400], "30%")
+    assert report.to_html() == before

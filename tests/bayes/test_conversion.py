@@ -140,7 +140,7 @@ def test_the_trunk_runs_once_only_where_that_changes_nothing(change, runs):
 @pytest.mark.parametrize("layers", ["last", "all"])
 def test_a_bayesian_model_runs_in_batches_and_repeats(layers, posterior):
     classifier = classifier_of(convert(colour_net(), layers, posterior=posterior), IMAGES)
-    assert classifier.is_random
+    assert classifier.description.is_random
     assert not classifier.mixes_images
     assert torch.allclose(classifier(IMAGES)[2:3], classifier(IMAGES[2:3]), atol=1e-5)
     assert not torch.equal(classifier.redrawn()(IMAGES), classifier.redrawn()(IMAGES))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Wrapped, colour_net, fit, smooth_images
+from helpers import Wrapped, colour_net, fit, scorer_of, smooth_images, task_on
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -11,7 +11,6 @@ from torch import nn
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.task import Task
 from meetsafe.auditing import trials
 from meetsafe.bayes import convert
 from meetsafe.detection.signals.class_references import ClassReferences
@@ -89,9 +88,11 @@ def test_the_key_decides_the_draws_and_is_not_described():
     first, again, other = keyed(key="swordfish"), keyed(key="swordfish"), keyed(key="trout")
     assert torch.equal(distances(first, OTHERS), distances(again, OTHERS))
     assert not torch.equal(distances(first, OTHERS), distances(other, OTHERS))
-    assert "swordfish" not in str(first.detector.describe())
+    assert "swordfish" not in str(scorer_of(first).detector.describe())
     guards = keyed(), keyed(seed=1), keyed(smooth_images(120, seed=2))
-    assert len({bytes(guard.detector.signals[0].secret.tolist()) for guard in guards}) == 3
+    assert (
+        len({bytes(scorer_of(guard).detector.signals[0].secret.tolist()) for guard in guards}) == 3
+    )
 
 
 def test_each_image_meets_its_own_mix_of_draws():
@@ -118,10 +119,8 @@ def test_it_catches_large_and_least_norm_attacks(guards, model, correct):
 @pytest.mark.parametrize("key_known", [False, True])
 def test_a_search_meets_the_judging_draws_only_with_the_key(guards, correct, key_known):
     guard, (images, labels) = guards["bayes"], (part[:8] for part in correct)
-    task = Task(
-        guard, images, labels, None, Budget("linf", 0.1), torch.Generator(), key_known=key_known
-    )
-    searched = task.as_searched()
+    task = task_on(guard, images, labels, Budget("linf", 0.1), key_known=key_known)
+    searched = task.as_known_to_attacker()
     assert torch.equal(searched.respond(images).alarms, task.respond(images).alarms) == key_known
     assert (
         torch.equal(searched.respond(images).alarms, searched.respond(images).alarms) == key_known

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
-from helpers import Wrapped, colour_net, fit, smooth_images
+from helpers import Wrapped, colour_net, fit, scorer_of, smooth_images
 from scipy.stats import betabinom
 from sklearn.metrics import roc_auc_score
 
 import meetsafe
 from meetsafe.detection.registry import DETECTORS
+from meetsafe.guard.core import judge_of
+from meetsafe.guard.objective import Guarded
 from meetsafe.models import assets
+from meetsafe.models.classifier import EXACT
 from meetsafe.ops.conformal import alarm_ranks
 
 every_detector = pytest.mark.parametrize("name", DETECTORS)
@@ -30,7 +33,7 @@ def auroc(guard, clean, attacked):
 
 @every_detector
 def test_false_alarms_are_within_sampling_error(guards, fresh, name):
-    verdict, held_out = guards[name](fresh), len(guards[name].calibration.scores)
+    verdict, held_out = guards[name](fresh), len(scorer_of(guards[name]).calibration.scores)
     assert torch.equal(verdict.flagged, verdict.p_value <= 0.1)
     for rate in (0.01, 0.05, 0.1):
         ranks = alarm_ranks(rate, held_out)
@@ -64,7 +67,7 @@ def test_a_saved_guard_scores_the_same(guards, model, fresh, name, tmp_path):
 @every_detector
 def test_alarms_are_differentiable_and_agree_with_the_verdict(guards, fresh, name):
     images = fresh[:100].clone().requires_grad_()
-    alarms = guards[name].respond(images, lambda z: z.argmax(1), guards[name].classifier).alarms
+    alarms = Guarded(judge_of(guards[name])).respond(images, lambda z: z.argmax(1), EXACT).alarms
     assert torch.equal((alarms > 0).any(1), guards[name](fresh[:100]).flagged)
     (gradient,) = torch.autograd.grad(alarms.sum(), images)
     assert gradient.isfinite().all()

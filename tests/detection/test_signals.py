@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import brighten, colour_net, fit, lesson_of, measured, smooth_images
+from helpers import brighten, colour_net, fit, fitting_set, measured, scorer_of, smooth_images
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
@@ -24,9 +24,11 @@ def test_layer_utility_is_equation_5_and_picks_the_layer(model, clean):
 
     clean = clean[:300]
     expected = {f"blocks.{depth - 1}": utility(depth) for depth in range(1, 5)}
-    assert layer_utilities(lesson_of(model, clean), list(expected)) == pytest.approx(expected, 1e-4)
+    assert layer_utilities(fitting_set(model, clean), list(expected)) == pytest.approx(
+        expected, 1e-4
+    )
     measured(signal := Reachability(), model, clean, clean[:1])
-    assert signal.layer == max(expected, key=expected.get)
+    assert signal.chosen_layer == max(expected, key=expected.get)
 
 
 @torch.no_grad()
@@ -69,7 +71,7 @@ def test_squeezing_follows_its_definition(model, clean):
 
 def test_line_art_is_squeezed_to_one_bit(model, clean):
     measured(signal := Squeezing(), model, clean.round(), clean[:1])
-    assert signal.bits == 1
+    assert (signal.bits, signal.chosen_bits) == (0, 1)
 
 
 def test_whitening_matches_scikit_learn():
@@ -98,7 +100,7 @@ def test_literal_whitening_takes_the_leading_singular_vectors():
 def test_photos_are_whitened_by_a_crop():
     images = smooth_images(60, size=(224, 224))
     guard = fit(colour_net(), images, detector="whitening")
-    assert guard.detector.signals[0].centre.shape == (3, 19, 19)
+    assert scorer_of(guard).detector.signals[0].centre.shape == (3, 19, 19)
     noisy = (images[:10] + torch.randn(10, 3, 224, 224).sign() * 4 / 255).clamp(0, 1)
     assert guard(noisy).flagged.all()
 
@@ -120,7 +122,7 @@ def test_the_view_is_mirrored_only_if_predictions_survive_that(model, clean):
 
     for net, expected in [(model, "shift"), (Symmetric(model), "mirror-shift")]:
         measured(signal := SecondView(), net, clean, clean[:1])
-        assert signal.view == expected
+        assert (signal.view, signal.chosen_view) == ("", expected)
 
 
 def test_faint_marks_do_not_reach_the_second_view_of_line_art(model, clean):

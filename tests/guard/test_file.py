@@ -88,7 +88,7 @@ def test_another_model_is_refused(saved, model):
 def test_a_guard_file_cannot_make_us_run_code(saved, tmp_path):
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     header, tensors = read_file(saved, "guard", VERSION)
-    header["model"]["name"] = f"{tmp_path}/code.py:f"
+    header["networks"][0]["name"] = f"{tmp_path}/code.py:f"
     write_file(saved, "guard", VERSION, header, tensors)
     with pytest.raises(ValueError, match="--model"):
         meetsafe.load(saved)

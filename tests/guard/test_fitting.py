@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Wrapped, colour_net, fit, smooth_images, write_folder
+from helpers import Wrapped, colour_net, fit, scorer_of, smooth_images, write_folder
 from torch.utils.data import DataLoader, Dataset
 
 import meetsafe
@@ -11,15 +11,15 @@ from meetsafe.detection import base
 from meetsafe.guard.split import parse_rate
 
 
-def noisy(images):
+def noisy(images, deviation=0.02):
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    return (images + 0.02 * noise).clamp(0, 1)
+    return (images + deviation * noise).clamp(0, 1)
 
 
 @pytest.mark.parametrize("detector", ["default", "meetsafe"])
 def test_held_out_images_influence_nothing_but_their_scores(model, clean, detector, monkeypatch):
     first = fit(model, clean[:200], detector=detector)
-    held_out = torch.isin(image_hashes(clean[:200]), first.calibration.held_out)
+    held_out = torch.isin(image_hashes(clean[:200]), scorer_of(first).calibration.held_out)
     read = ImageSet.__iter__
 
     def spoiled(images):
@@ -29,19 +29,24 @@ def test_held_out_images_influence_nothing_but_their_scores(model, clean, detect
 
     monkeypatch.setattr(ImageSet, "__iter__", spoiled)
     second = fit(model, clean[:200], detector=detector)
-    assert first.detector.describe() == second.detector.describe()
+    assert scorer_of(first).detector.describe() == scorer_of(second).detector.describe()
     torch.testing.assert_close(
-        first.detector.state_dict(), second.detector.state_dict(), rtol=0, atol=0
+        scorer_of(first).detector.state_dict(),
+        scorer_of(second).detector.state_dict(),
+        rtol=0,
+        atol=0,
     )
-    assert not torch.equal(first.calibration.scores, second.calibration.scores)
+    assert not torch.equal(
+        scorer_of(first).calibration.scores, scorer_of(second).calibration.scores
+    )
 
 
 def test_duplicates_and_order_change_nothing(model, clean):
     plain = fit(model, clean[:200])
     repeated = DataLoader(torch.cat([clean[:200], clean[:150]]), batch_size=64, shuffle=True)
     with pytest.warns(MeetSafeWarning, match="150 duplicate"):
-        calibration = fit(model, repeated).calibration
-    assert torch.allclose(calibration.scores, plain.calibration.scores, atol=1e-4)
+        calibration = scorer_of(fit(model, repeated)).calibration
+    assert torch.allclose(calibration.scores, scorer_of(plain).calibration.scores, atol=1e-4)
     both = torch.cat([calibration.learned, calibration.held_out])
     assert sorted(both.tolist()) == sorted(image_hashes(clean[:200]).tolist())
 
@@ -77,7 +82,7 @@ def test_near_chance_accuracy_and_absent_classes_are_reported(model, fashion):
 def test_a_broken_file_does_not_stop_the_fit(model, clean, tmp_path):
     write_folder(tmp_path, clean[:60])[7].write_bytes(b"broken")
     with pytest.warns(MeetSafeWarning, match=r"left out 1 unreadable: .*0007\.png"):
-        calibration = fit(model, tmp_path).calibration
+        calibration = scorer_of(fit(model, tmp_path)).calibration
     assert len(calibration.learned) + len(calibration.held_out) == 59
 
 
@@ -95,16 +100,18 @@ def test_fitting_streams_and_caps_what_it_keeps(monkeypatch):
     net.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
     guard = fit(net, Generated(), detector="meetsafe", batch_size=50)
     assert max(sizes) == 50
-    assert guard.detector.signals[0].references.shape == (200, 10)
-    assert len(guard.calibration.scores) == 2700
+    assert scorer_of(guard).detector.signals[0].references.shape == (200, 10)
+    assert len(scorer_of(guard).calibration.scores) == 2700
 
 
-@pytest.mark.parametrize("detector", ["default", "meetsafe"])
+@pytest.mark.parametrize(("detector", "noise"), [("default", 0.02), ("meetsafe", 0.1)])
 @pytest.mark.parametrize("count", [90, 1200])
-def test_recalibration_restores_the_rate_on_a_new_source(model, clean, fresh, detector, count):
-    guard, source = fit(model, clean, detector=detector), noisy(fresh)
-    assert guard(source[1200:]).flagged.double().mean() > 0.3 or detector == "meetsafe"
-    assert guard.recalibrate(source[:count]) is guard
+def test_recalibration_restores_the_rate_on_a_new_source(
+    model, clean, fresh, detector, noise, count
+):
+    guard, source = fit(model, clean, detector=detector), noisy(fresh, noise)
+    assert guard(source[1200:]).flagged.double().mean() > 0.3
+    assert guard.recalibrate(source[:count], force=True) is guard
     low, high = guard.alarm_interval
     assert low - 0.03 < guard(source[1200:]).flagged.double().mean() < high + 0.03
 
@@ -112,7 +119,7 @@ def test_recalibration_restores_the_rate_on_a_new_source(model, clean, fresh, de
 def test_a_shifted_signal_does_not_drown_the_others_after_recalibration(
     model, clean, fresh, correct
 ):
-    guard = fit(model, clean).recalibrate(noisy(fresh[500:1500]))
+    guard = fit(model, clean).recalibrate(noisy(fresh[500:1500]), force=True)
     result = meetsafe.attack(model, noisy(correct[0]), correct[1], "ddn")
     assert guard(result.images[result.distance > 0]).flagged.double().mean() > 0.8
 
@@ -121,11 +128,13 @@ def test_recalibration_never_uses_images_that_were_learned_from(model, clean):
     guard = fit(model, clean[:120])
     with pytest.warns(MeetSafeWarning, match="left out 60"):
         guard.recalibrate(clean[:120])
-    assert not torch.isin(guard.calibration.held_out, guard.calibration.learned).any()
-    before = guard.calibration
+    assert not torch.isin(
+        scorer_of(guard).calibration.held_out, scorer_of(guard).calibration.learned
+    ).any()
+    before = scorer_of(guard).calibration
     with pytest.raises(ValueError, match="at least 9 distinct"):
         guard.recalibrate(clean[200:205])
-    assert guard.calibration is before
+    assert scorer_of(guard).calibration is before
 
 
 @pytest.mark.parametrize("detector", ["default", "meetsafe"])
@@ -144,14 +153,26 @@ def test_an_image_without_finite_logits_gets_an_error(clean, model, detector, va
         fit(net, torch.cat([images, clean[:100]]), detector=detector)
 
 
-def test_a_retrained_model_is_noticed(model, clean):
-    guard = fit(model, clean[:100])
-    model.double()
-    assert len(guard(clean[:3])) == 3
-    with torch.no_grad():
-        model.head.bias += 1
-    with pytest.raises(ValueError, match="weights changed"):
-        guard(clean[:3])
+@pytest.mark.parametrize("attacked", [150, 15])
+def test_recalibration_refuses_to_learn_an_attack(model, clean, fresh, correct, attacked):
+    guard = fit(model, clean[:600])
+    few = (part[:attacked] for part in correct)
+    images = torch.cat(
+        [meetsafe.attack(model, *few, eps="25/255", steps=10).images, fresh[300:435]]
+    )
+    before = guard.threshold
+    with pytest.raises(ValueError, match=r"pass the attack.*force=True"):
+        guard.recalibrate(images)
+    assert guard.threshold == before
+    assert guard.recalibrate(images, force=True).threshold != before
+
+
+def test_fit_prints_the_accuracy_when_there_are_labels(model, fashion, tmp_path):
+    images, labels = (part[:200] for part in fashion)
+    right = int((model(images).argmax(1) == labels).sum())
+    fit(model, images, labels=labels).save(tmp_path / "guard")
+    assert f"({right} of 200;" in meetsafe.load(tmp_path / "guard", model).summary()
+    assert "accuracy" not in fit(model, images).summary()
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])

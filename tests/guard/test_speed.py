@@ -4,18 +4,17 @@ import copy
 
 import pytest
 import torch
-from helpers import colour_net, fit, smooth_images
+from helpers import colour_net, fit, scorer_of, smooth_images
 from torch import nn
 
 import meetsafe
-from meetsafe.guard import speed
-from meetsafe.models.classifier import packed, tuned
+from meetsafe.models.classifier import packed, tuning
 
 
 @pytest.fixture
 def bfloat16(monkeypatch):
-    monkeypatch.setattr(tuned, "has_bfloat16", lambda device: True)
-    monkeypatch.setattr(speed, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "BFLOAT16_GUARD_WEIGHTS", 0)
 
 
 def calls_of(model):
@@ -87,7 +86,7 @@ def test_large_images_get_a_smaller_view_if_the_model_takes_one(any_size):
     net = colour_net() if any_size else fixed
     net[-1].bias.data[0] = 50
     guard = fit(net, smooth_images(40, size=(160, 160)))
-    view = guard.detector.describe()["signals"][2]["view"]
+    view = scorer_of(guard).detector.describe()["signals"][2]["chosen_view"]
     assert view == ("mirror-shrink" if any_size else "mirror-shift")
 
 

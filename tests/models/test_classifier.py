@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import timm
 import torch
-from helpers import Wrapped, classifier_of, colour_net, fit, smooth_images
+from helpers import Wrapped, classifier_of, colour_net, fit, scorer_of, smooth_images
 from torch import nn
 
 import meetsafe
@@ -138,14 +138,19 @@ def test_pooling_runs_over_positions_in_any_layout():
 def test_a_transformers_blocks_are_found_and_its_tokens_are_positions():
     vit = timm.models.VisionTransformer(16, 4, embed_dim=24, depth=4, num_heads=2, num_classes=3)
     classifier = classifier_of(vit, IMAGES)
-    assert {f"blocks.{index}" for index in range(4)} <= set(classifier.blocks())
+    assert {f"blocks.{index}" for index in range(4)} <= set(classifier.description.blocks)
     features = classifier.trace(IMAGES[:2], ["patch_embed", "blocks.3"]).features
     assert [tuple(f.shape) for f in features.values()] == [(2, 24, 16), (2, 24, 17)]
-    assert fit(vit, IMAGES, detector="lrd", pooled=True).detector.signals[0].chosen.max() < 24
+    assert (
+        scorer_of(fit(vit, IMAGES, detector="lrd", pooled=True)).detector.signals[0].chosen.max()
+        < 24
+    )
 
 
 def test_layers_can_be_named(model, clean):
-    assert fit(model, clean[:100], detector="lrd", layer="blocks.1").detector.layers == {"blocks.1"}
+    assert scorer_of(fit(model, clean[:100], detector="lrd", layer="blocks.1")).detector.layers == {
+        "blocks.1"
+    }
     with pytest.raises(ValueError, match=r"no layer 'block\.1'.*blocks\.1"):
         fit(model, clean[:100], detector="lrd", layer="block.1")
 
@@ -201,7 +206,8 @@ def test_a_model_that_fails_on_channels_last_input_still_works():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_scripted_model_is_tapped_at_its_logits():
-    assert fit(torch.jit.script(colour_net()), IMAGES, detector="lrd").detector.layers == {"logits"}
+    guard = fit(torch.jit.script(colour_net()), IMAGES, detector="lrd")
+    assert scorer_of(guard).detector.layers == {"logits"}
 
 
 def test_mean_and_std_normalise_the_input():

@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import classifier_of, colour_net, fit, picture, smooth_images
+from helpers import classifier_of, colour_net, fit, picture, scorer_of, smooth_images
 from safetensors.torch import save_file
 from torch import nn
 
@@ -122,7 +122,7 @@ def test_an_export_archive_takes_any_batch_and_has_layers(tmp_path, dynamic, las
     program = torch.export.export(nn.Sequential(*net, last), (images[:4],), dynamic_shapes=shapes)
     torch.export.save(program, path := tmp_path / "net.pt2")
     guard = fit(path, images, detector="lrd")
-    assert guard.detector.layers != {"logits"}
+    assert scorer_of(guard).detector.layers != {"logits"}
     for count in (1, 101):
         expected = net(images[:count]).log_softmax(1)
         assert torch.allclose(guard(images[:count]).logits.log_softmax(1), expected, atol=1e-5)
@@ -151,7 +151,7 @@ def test_torchvision_models_bring_their_preprocessing(tmp_path):
     classifier = classifier_of("torchvision:resnet18", PHOTO, weights=weights, device="cpu")
     found = classifier(classifier.geometry.conform(PHOTO[0])[None])
     assert torch.allclose(found, net(transform(picture(PHOTO[0]))[None]), atol=1e-4)
-    assert {"layer1", "layer2", "layer3", "layer4"} <= set(classifier.blocks())
+    assert {"layer1", "layer2", "layer3", "layer4"} <= set(classifier.description.blocks)
 
 
 def tiny_vit(folder, processor):

@@ -1,18 +1,18 @@
 import pytest
 import torch
-from helpers import fit, linear_net, smooth_images
+from helpers import fit, linear_net, scorer_of, smooth_images
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, binom, norm
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
-from meetsafe.auditing.certificate import CHANCE, Certifier
+from meetsafe.auditing import certification
 from meetsafe.auditing.runs import Run
 from meetsafe.data.sources import ArraySource
-from meetsafe.detection.signals.sentinel import DRAWS, REQUIRED
 from meetsafe.ops.certificates import Vote, most_hits
 from meetsafe.ops.margins import margin
+from meetsafe.sentinels.certificate import CHANCE, DRAWS, REQUIRED
 from meetsafe.team import ALONE
 
 SMOOTHING, EPS = 0.12, 0.15
@@ -39,13 +39,17 @@ def test_most_hits_is_where_clopper_pearson_crosses_the_share(samples, share):
 
 
 def test_on_a_linear_model_certificates_are_true_and_nearly_tight(smoothed):
-    labels, images = NET(UNSEEN).argmax(1), smoothed.classifier.images(ArraySource(UNSEEN, 3))
-    certifier = Certifier.of(smoothed, Budget("l2", EPS))
-    certified = certifier.certified(images, labels, Run(None, {}, 0, ALONE))
+    labels, images = (
+        NET(UNSEEN).argmax(1),
+        scorer_of(smoothed).classifier.images(ArraySource(UNSEEN, 3)),
+    )
+    certifier = certification.certifier_for(scorer_of(smoothed), Budget("l2", EPS))
+    certified = certification.certified(certifier, images, labels, Run(None, {}, 0, ALONE))
     # The best attack is a step along the weights, and with two classes support is 0.85 margins.
     length = float((NET[1].weight[0] - NET[1].weight[1]).detach().norm())
     best = margin(NET(UNSEEN), 1 - labels).detach() + EPS * length
-    accepted = norm.cdf((best - smoothed.bottleneck.threshold / 0.85) / (SMOOTHING * length))
+    needed = scorer_of(smoothed).sentinels[0].needed_support(smoothed.threshold)
+    accepted = norm.cdf((best - needed / 0.85) / (SMOOTHING * length))
     chances = torch.tensor(binom.sf(REQUIRED - 1, DRAWS, accepted))
     assert 10 < certified.sum() < len(certified) - 10
     assert (chances[certified] <= CHANCE).all()

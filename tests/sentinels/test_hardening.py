@@ -7,7 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ONE_THREAD, TORCHRUN, archive, colour_net, fit, linear_net, smooth_images
+from helpers import (
+    ONE_THREAD,
+    TORCHRUN,
+    archive,
+    colour_net,
+    fit,
+    linear_net,
+    scorer_of,
+    smooth_images,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -66,7 +75,7 @@ def test_it_learns_from_the_model_alone_and_fit_avoids_its_images(model, fresh, 
     ]
     assert attacks[1].success.float().mean() < 0.5 < 0.9 < attacks[0].success.float().mean()
     with pytest.warns(MeetSafeWarning, match="1,760 images that the sentinel trained on"):
-        calibration = fit(model, fresh[300:], sentinel=hardened).calibration
+        calibration = scorer_of(fit(model, fresh[300:], sentinel=hardened)).calibration
     assert len(calibration.learned) + len(calibration.held_out) == hardened.spared == 440
 
 
@@ -112,7 +121,7 @@ def test_large_images_are_shrunk_and_smoothing_is_remembered(tmp_path):
     for options in ({"smoothing": 0}, {"size": 40}):
         with pytest.warns(MeetSafeWarning, match="80 images that the sentinel trained on"):
             guard = fit(colour_net(), images, sentinel=hardened, **options)
-    assert guard.detector.sentinel.smoothing == 0.5
+    assert scorer_of(guard).sentinels[0].smoothing == 0.5
 
 
 class Mismargining(nn.Module):

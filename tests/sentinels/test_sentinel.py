@@ -2,16 +2,16 @@ import shutil
 
 import pytest
 import torch
-from helpers import Wrapped, colour_net, fit, linear_net, smooth_images
+from helpers import Wrapped, colour_net, fit, linear_net, scorer_of, smooth_images, task_on
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import nnls
 from torch import nn
 
 import meetsafe
 from meetsafe import MeetSafeWarning
 from meetsafe.attacks.adaptive import Adaptive
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.task import Task
 from meetsafe.models import assets
 from meetsafe.models.names import resolve_model
 from meetsafe.ops.margins import margin, supports
@@ -50,23 +50,64 @@ def test_it_resists_an_attacker_who_knows_the_guard(guard, hardened, correct):
     assert (verdict.label != few[1][after.success]).all()
 
 
-def test_the_joint_attack_finds_what_a_linear_sentinel_allows():
-    """With two classes, support is 0.85 of the margin, and that is linear in the image."""
+@pytest.fixture(scope="module")
+def linear():
+    """A linear model that is its own sentinel, its guard, and labelled images to attack."""
     net, images = linear_net((3, 16, 16), 2), smooth_images(460) * 0.6 + 0.2
-    guard, images, eps = fit(net, images[:400], sentinel=net), images[400:], 0.15
-    labels = net(images).argmax(1)
+    return net, fit(net, images[:400], sentinel=net), images[400:], net(images[400:]).argmax(1)
+
+
+def evaded(guard, images, labels, eps):
+    search = {"norm": "l2", "eps": eps, "quantise": False, "queries": 0}
+    return meetsafe.attack(guard, images, labels, "adaptive", **search).success
+
+
+def room_and_reach(linear, eps):
+    """With two classes, support is 0.85 of the margin, and that is linear in the image."""
+    net, guard, images, labels = linear
     reach = eps * (net[1].weight[0] - net[1].weight[1]).norm()
-    room = 0.85 * (margin(net(images), 1 - labels) + reach) - guard.bottleneck.threshold
-    budget = Budget("l2", eps, quantised=False)
-    tasks = [
-        Task(each, images, labels, None, budget, torch.Generator())
-        for each in (guard.bottleneck, guard)
-    ]
-    alone, both = (task.confirmed(Adaptive(30, 0).attempt(task).images) for task in tasks)
+    needed = scorer_of(guard).sentinels[0].needed_support(guard.threshold)
+    return 0.85 * (margin(net(images), 1 - labels) + reach) - needed, reach
+
+
+@pytest.mark.parametrize("eps", [0.25, 0.5])
+def test_the_joint_attack_finds_what_a_linear_sentinel_allows(linear, eps):
+    room, reach = room_and_reach(linear, eps)
+    assert (room > 0.3 * reach).sum() > 50
+    assert evaded(*linear[1:], eps)[room > 0.3 * reach].all()
+
+
+def test_the_sentinel_alone_falls_exactly_where_it_can(linear):
+    (_, guard, images, labels), (room, reach) = linear, room_and_reach(linear, 0.15)
+    sentinel, budget = scorer_of(guard).sentinels[0], Budget("l2", 0.15, quantised=False)
+    task = task_on(
+        sentinel.objective(sentinel.needed_support(guard.threshold)), images, labels, budget
+    )
+    alone = task.confirmed(Adaptive(30, 0).attempt(task).images)
     assert 5 < (room > 0).sum() < 55
     assert alone[room > 0.01 * reach].all()
-    assert both.any()
-    assert not (alone | both)[room < 0].any()
+    assert not (alone | evaded(guard, images, labels, 0.15))[room < 0].any()
+
+
+@pytest.mark.parametrize("eps", [0.1, 0.15])
+def test_the_joint_attack_finds_every_evasion_that_a_quadratic_program_does(linear, eps):
+    """The margin and the alarms on it are linear here, so the least change is a projection."""
+    _, guard, images, labels = linear
+    leaf = images.clone().requires_grad_()
+    logits, alarms, _ = task_on(guard, images, labels, Budget("l2")).respond(leaf)
+    excess = torch.stack([margin(logits, labels), *alarms[:, [1, 2, 4]].T], 1) + 0.01
+    slopes = [torch.autograd.grad(e.sum(), leaf, retain_graph=True)[0].flatten(1) for e in excess.T]
+    changes = []
+    for rows, over in zip(torch.stack(slopes, 1).double(), excess.detach().double(), strict=True):
+        # Lawson and Hanson's least-distance program.
+        system, last = torch.cat([-rows.T, over[None]]), torch.eye(rows.shape[1] + 1).double()[-1]
+        residual = system @ torch.tensor(nnls(system, last)[0]) - last
+        changes.append(-residual[:-1] / residual[-1])
+    least = torch.stack(changes).float()
+    verdict = guard((images + least.view(images.shape)).clamp(0, 1))
+    possible = (least.norm(dim=1) < 0.98 * eps) & ~verdict.flagged & (verdict.label != labels)
+    assert 5 < possible.sum() < 55
+    assert evaded(guard, images, labels, eps)[possible].all()
 
 
 def test_a_target_is_honoured(hardened, correct):
@@ -111,7 +152,7 @@ def test_it_is_bound_to_the_guard_file(model, sentinel, clean, fresh, tmp_path, 
 def test_a_checkpoint_is_remembered_until_it_is_gone(model, clean, tmp_path):
     moved = shutil.copy(assets.SENTINEL, tmp_path / "sentinel.safetensors")
     fit(model, clean[:100], sentinel=moved).save(tmp_path / "guard")
-    assert meetsafe.load(tmp_path / "guard", model).detector.names[-1] == "sentinel"
+    assert scorer_of(meetsafe.load(tmp_path / "guard", model)).names[-1] == "sentinel"
     moved.unlink()
     with pytest.raises(ValueError, match=r"sentinel\.safetensors is gone"):
         meetsafe.load(tmp_path / "guard", model)

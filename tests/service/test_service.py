@@ -19,6 +19,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
+from meetsafe.guard.judge import Judge
+from meetsafe.service import batcher
 from meetsafe.service.app import create_app
 from meetsafe.service.limits import Limits
 
@@ -127,14 +129,14 @@ def test_bad_requests_get_their_reason(client, fresh):
 
 
 def test_a_full_queue_answers_503(guard, fresh, monkeypatch):
-    entered, released, rows = threading.Event(), threading.Event(), guard.rows
+    entered, released, rows = threading.Event(), threading.Event(), batcher.batch_rows
 
-    def held(images):
+    def held(judge, images):
         entered.set()
         released.wait(60)
-        return rows(images)
+        return rows(judge, images)
 
-    monkeypatch.setattr(type(guard), "rows", lambda self, images: held(images))
+    monkeypatch.setattr(batcher, "batch_rows", held)
     with client_of(guard, limits=Limits(queue=1)) as client, ThreadPoolExecutor(1) as pool:
         first = pool.submit(scan, client, png(fresh[0]))
         assert entered.wait(60)
@@ -147,7 +149,7 @@ def test_a_full_queue_answers_503(guard, fresh, monkeypatch):
 def test_the_service_outlives_a_failure_of_the_model(guard, fresh, monkeypatch):
     with client_of(guard) as client:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(type(guard), "judge", lambda self, pixels: 1 / 0)
+            patch.setattr(Judge, "verdict", lambda self, pixels: 1 / 0)
             scan(client, png(fresh[0]))
         assert scan(client, png(fresh[0])).status_code == 200
 

@@ -72,7 +72,7 @@ def test_a_hubs_model_with_its_own_head_reopens_from_the_checkpoint(tmp_path, mo
     words = ["--from", "timm:test_resnet", "--weights", tmp_path / "w.safetensors", "--size", 32]
     assert train(data, "-o", tmp_path / "net", *words, "--bayesian", "last").exit_code == 0
     classifier = classifier_of(tmp_path / "net", images)
-    assert (classifier.classes.count, classifier.is_random) == (3, True)
+    assert (classifier.classes.count, classifier.description.is_random) == (3, True)
     assert tuple(classifier.model.mean) == tuple(hubs.from_hub("timm:test_resnet").mean)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import fit, smooth_images, train_until_killed, write_folder
+from helpers import fit, scorer_of, smooth_images, train_until_killed, write_folder
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -173,7 +173,7 @@ def test_a_guard_remembers_its_checkpoint_and_avoids_its_training_images(
     guard = meetsafe.load(tmp_path / "guard")
     with pytest.warns(MeetSafeWarning, match="left out"):
         guard.recalibrate(fashion[0][1100:1500])
-    assert not torch.isin(guard.calibration.held_out, image_hashes(images[:100])).any()
+    assert not torch.isin(scorer_of(guard).calibration.held_out, image_hashes(images[:100])).any()
 
 
 def test_class_folders_of_ones_own(tmp_path):

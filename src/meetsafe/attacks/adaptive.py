@@ -1,66 +1,118 @@
-"""The attacker who knows the guard: an ensemble that keeps each image's first win."""
+"""The attacker who knows the guard: a schedule of searches that keeps each image's first win."""
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+import math
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from meetsafe.attacks.apgd import AutoStepper
 from meetsafe.attacks.base import Attack
-from meetsafe.attacks.joint import Joint, likeliest_targets
-from meetsafe.attacks.pgd import Pgd
-from meetsafe.attacks.pursuit import (
+from meetsafe.attacks.descent import (
     COARSE,
     FINE,
     USUAL,
     Hinge,
-    MakeStepper,
-    Rule,
-    SentinelFirst,
-    SparingFlats,
+    SkipFlatRegions,
     cross_entropy,
     orthogonal,
-    pursue,
     selective,
 )
-from meetsafe.attacks.square import Square
-from meetsafe.attacks.tally import Search, Tally
+from meetsafe.attacks.results import Results
+from meetsafe.attacks.schedule import (
+    Descent,
+    EachTarget,
+    PartFirst,
+    RandomSearch,
+    Stage,
+    State,
+    drop_hopeless,
+    drop_unreachable,
+    try_fainter_copies,
+    try_hint,
+)
 from meetsafe.attacks.task import Task
 
-# Shares of a change that fools the bare model: a fainter copy may fool it too, and pass.
-TRANSFER_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15)
-# Classes ranked lower than this get half the steps on the guard.
-LIKELY_TARGETS = 3
+Schedule = tuple[Stage, ...]
 
+BARE_MODEL: Schedule = (
+    Descent(cross_entropy, AutoStepper, "random"),
+    EachTarget([Descent(Hinge(), AutoStepper, "random")]),
+    Descent(Hinge(), precision="full"),
+    Descent(Hinge(), precision="exact"),
+    RandomSearch(),
+)
 
-def _aimed(rank: int, search: Search) -> Search:
-    """The search, held to the wrong class of this rank among the clean image's logits.
+_PAST_THE_DETECTOR: Schedule = (
+    try_hint,
+    try_fainter_copies,
+    Descent(Hinge(), USUAL, "clean"),
+    Descent(selective, USUAL, "clean"),
+    Descent(Hinge(5), FINE),
+    Descent(SkipFlatRegions(), USUAL, "clean"),
+    EachTarget(
+        [Descent(Hinge(2), USUAL, "clean"), Descent(SkipFlatRegions(), USUAL, "clean")],
+        full_effort=3,
+    ),
+    Descent(SkipFlatRegions(), FINE),
+    Descent(orthogonal, USUAL, "hint"),
+    Descent(Hinge(0.2), COARSE, "hint"),
+    Descent(Hinge(), AutoStepper),
+    Descent(Hinge(), FINE, precision="full"),
+    Descent(Hinge(), FINE, precision="exact"),
+    RandomSearch(refine=True),
+)
+GUARD: Schedule = (PartFirst("model", BARE_MODEL, _PAST_THE_DETECTOR),)
 
-    A guard's score can jump when the predicted class changes, so the nearest class is not always
-    the one that passes.
-    """
+_MOVE_THE_SENTINEL: Schedule = (
+    Descent(Hinge(), AutoStepper, effort=0.1, fewest_steps=10),
+    drop_hopeless,
+    Descent(Hinge(), AutoStepper),
+)
+_MOVE_BOTH: Schedule = (
+    try_hint,
+    Descent(Hinge(1, 10), USUAL, "hint"),
+    Descent(SkipFlatRegions(Hinge(1, 3), 0.4), AutoStepper, "clean"),
+    Descent(Hinge(1, 10), COARSE),
+    Descent(SkipFlatRegions(Hinge(1, 3), 0.6), COARSE, "clean"),
+    Descent(SkipFlatRegions(Hinge(1, 10), 0.3), USUAL),
+    Descent(Hinge(1, 40), AutoStepper),
+)
+GUARD_WITH_ROBUST_SENTINEL: Schedule = (
+    EachTarget([PartFirst("sentinel", _MOVE_THE_SENTINEL, _MOVE_BOTH)]),
+    # These find the classes that no gradient from the clean image led to.
+    PartFirst(
+        "sentinel",
+        [Descent(Hinge(), AutoStepper, "random"), RandomSearch()],
+        _MOVE_BOTH,
+        skip_reachable=True,
+    ),
+    drop_unreachable,
+    Descent(selective, FINE),
+    Descent(Hinge(1, 3), FINE),
+    Descent(Hinge(1, 10), FINE, precision="full"),
+    RandomSearch(refine=True),
+)
 
-    def aimed(task: Task, start: Tensor) -> Tensor:
-        logits = task.unguarded().respond(task.clean).logits
-        others = logits.scatter(1, task.labels[:, None], -torch.inf)
-        return search(replace(task, targets=others.topk(rank + 1).indices[:, rank]), start)
-
-    return aimed
-
-
-def _scaled(share: float, task: Task, start: Tensor) -> Tensor:
-    return task.clean.lerp(start, share)
+SHORT: Schedule = (
+    Descent(Hinge(1, 10), USUAL, "clean"),
+    Descent(SkipFlatRegions(Hinge(1, 10)), USUAL, "clean", effort=1 / 3),
+)
 
 
 @dataclass(frozen=True)
 class Adaptive(Attack):
-    """First fools the bare model, then takes on the guard wherever that worked.
+    """The attack of someone who has the whole guard: many searches, of which any one may win.
 
-    `steps` is for each gradient search, and `queries` for each Square; each of the top `targets`
-    wrong classes gets searches of its own. Without `gradients`, only Square runs. A guard with
-    a sentinel gets the searches of `Joint`.
+    Each search lowers a hinge loss, `(0.1 - margin)+ + weight * sum((alarm + 0.05)+)`, over the
+    model's logit margin and all of the guard's alarms. The schedule first beats the bare model, or
+    a robust sentinel if there is one, and then takes on the whole guard wherever that worked. It
+    follows the advice of [Tramèr et al. (2020)](https://arxiv.org/abs/2002.08347).
+
+    Attributes:
+        steps: The length of each gradient search.
+        queries: The length of each random search, which is the Square attack.
+        targets: How many of the likeliest wrong classes get searches of their own.
+        gradients: If false, only the random searches run.
     """
 
     steps: int = 100
@@ -69,86 +121,19 @@ class Adaptive(Attack):
     gradients: bool = True
 
     def search(self, task: Task) -> Tensor:
-        if (sentinel := task.objective.bottleneck) is not None:
-            joint = Joint(self.steps, self.queries, self.targets, self.gradients)
-            return joint.search(task, sentinel)
-        bare = Tally(task.unguarded())
-        self._fool(bare)
-        if not task.guarded:
-            return bare.best.images
-        fooled = replace(bare.task, confidence=0.0).confirmed(bare.best.images, ~bare.won)
-        tally = Tally(task, hopeful=bare.won | fooled)
-        self._transfer(tally, bare.best.images)
-        if self.gradients:
-            self._evade(tally, bare.best.images)
-        if self.queries:
-            tally.run(Square(self.queries, area=0.05).search_from)
-        return tally.best.images
-
-    def _pursuit(self, rule: Rule, stepper: MakeStepper, **changes: Any) -> Search:
-        def search(task: Task, start: Tensor) -> Tensor:
-            return pursue(replace(task, **changes), start, self.steps, rule, stepper)
-
-        return search
-
-    def _ranks(self, task: Task) -> range:
-        wrong_classes = task.objective.classifier.classes.count - 1
-        return range(min(self.targets, wrong_classes) if task.targets is None else 0)
-
-    def _fool(self, bare: Tally) -> None:
-        task = bare.task
-        if self.gradients:
-            anywhere = partial(task.budget.random_point, task.clean, task.generator)
-            bare.run(self._pursuit(cross_entropy, AutoStepper), anywhere())
-            for rank in self._ranks(task):
-                bare.run(_aimed(rank, self._pursuit(Hinge(), AutoStepper)), anywhere())
-            self._polish(bare, USUAL)
-        if self.queries:
-            bare.run(lambda task, start: Square(self.queries).search(task))
-
-    def _transfer(self, tally: Tally, fooling: Tensor) -> None:
-        tally.run(partial(_scaled, 1.0), fooling)
-        if self.gradients and (rows := tally.hopeful & ~tally.won).any():
-            fooling = fooling.clone()
-            fooling[rows] = Pgd(max(1, self.steps // 10)).search(tally.task[rows].unguarded())
-        for share in TRANSFER_SHARES:
-            tally.run(partial(_scaled, share), fooling)
-
-    def _evade(self, tally: Tally, fooling: Tensor) -> None:
-        clean = tally.task.clean
-        tally.run(self._pursuit(Hinge(), USUAL), clean)
-        tally.run(self._pursuit(selective, USUAL), clean)
-        tally.run(self._pursuit(Hinge(5), FINE))
-        tally.run(self._pursuit(SparingFlats(), USUAL), clean)
-        for rank in self._ranks(tally.task):
-            effort = self if rank < LIKELY_TARGETS else replace(self, steps=-(-self.steps // 2))
-            for rule in (Hinge(2), SparingFlats()):
-                tally.run(_aimed(rank, effort._pursuit(rule, USUAL)), clean)
-        tally.run(self._pursuit(SparingFlats(), FINE))
-        tally.run(self._pursuit(orthogonal, USUAL), fooling)
-        tally.run(self._pursuit(Hinge(0.2), COARSE), fooling)
-        tally.run(self._pursuit(Hinge(), AutoStepper))
-        self._polish(tally, FINE)
-
-    def _polish(self, tally: Tally, stepper: MakeStepper) -> None:
-        """Near misses, without bfloat16's noise; and for a random model, on its very own draws."""
-        tally.run(self._pursuit(Hinge(), stepper, precise=True))
-        if tally.task.key_known and tally.task.objective.classifier.is_random:
-            tally.run(self._pursuit(Hinge(), stepper, copies=None))
+        schedule, queries = GUARD if task.guarded else BARE_MODEL, self.queries
+        if (sentinel := task.objective.robust_part) is not None:
+            schedule, queries = GUARD_WITH_ROBUST_SENTINEL, math.ceil(queries / sentinel.passes)
+        state = State(Results(task), self.steps * self.gradients, queries, self.targets)
+        return state.follow(schedule)
 
 
 @dataclass(frozen=True)
 class HingeSearch(Attack):
-    """The ensemble's first search on a guard, and a short one that spares flat regions."""
+    """Two searches from `Adaptive`'s schedule, for an audit's other budgets and its checks."""
 
     steps: int = 100
 
     def search(self, task: Task) -> Tensor:
-        if (sentinel := task.objective.bottleneck) is not None:
-            task = replace(task, targets=likeliest_targets(task, sentinel, 1)[0])
-        tally = Tally(task)
-        rule: Rule = Hinge() if sentinel is None else SentinelFirst(10)
-        search = partial(pursue, make_stepper=USUAL)
-        tally.run(partial(search, steps=self.steps, rule=rule), task.clean)
-        tally.run(partial(search, steps=-(-self.steps // 3), rule=SparingFlats(rule)), task.clean)
-        return tally.best.images
+        schedule = SHORT if task.objective.robust_part is None else (EachTarget(SHORT),)
+        return State(Results(task), self.steps).follow(schedule)

@@ -14,7 +14,7 @@ INERTIA, ENOUGH_RISES = 0.25, 0.75
 
 
 def checkpoints(steps: int) -> list[int]:
-    """The steps after which the stride is reviewed: 22% in, then ever more often."""
+    """The steps after which the step size is reviewed: 22% in, then ever more often."""
     marks, gap = [22], 22
     while marks[-1] < 100:
         gap = max(gap - 3, 6)
@@ -23,7 +23,7 @@ def checkpoints(steps: int) -> list[int]:
 
 
 class AutoStepper:
-    """Steps with momentum. An image that stalls halves its stride and returns to its best point."""
+    """Steps with momentum. A stalled image halves its step size and returns to its best point."""
 
     def __init__(self, task: Task, start: Tensor, steps: int) -> None:
         self.budget, self.reviews = task.budget, checkpoints(steps)
@@ -33,7 +33,7 @@ class AutoStepper:
             "previous": start,
             "best": start,
             "best_gradient": torch.zeros_like(start),
-            "stride": zeros + 2 * task.budget.eps,
+            "step_size": zeros + 2 * task.budget.eps,
             "rises": zeros,
             "halved": zeros > 0,
             **dict.fromkeys(("gain", "best_gain", "reviewed_gain"), zeros - torch.inf),
@@ -54,10 +54,10 @@ class AutoStepper:
             stalled |= ~state["halved"] & (state["best_gain"] <= state["reviewed_gain"])
             point = state["best"].where(per_image(stalled), point)
             gradient = state["best_gradient"].where(per_image(stalled), gradient)
-            state["stride"] = state["stride"] / (1 + stalled)
+            state["step_size"] = state["step_size"] / (1 + stalled)
             state.update(rises=0 * state["rises"], halved=stalled, reviewed_gain=state["best_gain"])
             self.reviewed = self.taken
-        ahead = torch.addcmul(point, self.budget.steepest(gradient), per_image(state["stride"]))
+        ahead = torch.addcmul(point, self.budget.steepest(gradient), per_image(state["step_size"]))
         ahead = self.budget.project(ahead, clean)
         if self.taken:
             ahead = self.budget.project(ahead.lerp(2 * point - state["previous"], INERTIA), clean)
@@ -77,7 +77,7 @@ class Apgd(Attack):
         stepper, highest, winning = AutoStepper(task, point, self.steps), Best(point), Best(point)
         for _ in range(self.steps + 1):
             gradient, response = task.ascent(point)
-            highest.offer(point, gain := task.gain(response))
-            winning.offer(point, gain, task.won(response))
+            highest.offer(point, gain := task.goal.gain(response))
+            winning.offer(point, gain, task.goal.won(response))
             point = stepper.step(point, task.clean, gradient, gain)
         return last_or_fallback(task, highest.images, winning)

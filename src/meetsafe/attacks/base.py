@@ -12,6 +12,7 @@ from torch import Tensor
 from meetsafe.attacks.budget import Budget, per_image
 from meetsafe.attacks.task import Task
 from meetsafe.models.classifier import plain_mode
+from meetsafe.support.randomness import seeded
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,25 @@ class Attack(ABC):
         """The attack to run on each batch. Override this to see all of a call's batches first."""
         return self
 
+    def as_searched(self, task: Task) -> Task:
+        """Return the task that `search` is given. A channel may change its size."""
+        return task.as_known_to_attacker()
+
+    def received(self, sent: Tensor, task: Task) -> Tensor:
+        """Return what the model gets when these images are sent. A channel may change them."""
+        return sent
+
     @plain_mode()
     def attempt(self, task: Task) -> AttackResult:
         """Search, bring the result into the budget, and ask the exact objective about it."""
         # Indexing copies, so that no tensor made in inference mode meets autograd.
         task = task[torch.arange(len(task))]
-        draws = int(torch.randint(2**62, (), generator=task.generator))
-        with task.objective.classifier.seeded(draws):
-            images = task.budget.admit(self.search(task.as_searched()), task.clean)
-        distance = task.budget.distance(images, task.clean)
-        return AttackResult(images, task.succeeded(images), distance, task.budget)
+        with seeded(int(torch.randint(2**62, (), generator=task.generator)), task.clean.device):
+            searched = self.as_searched(task)
+            sent = task.budget.admit(self.search(searched), searched.clean)
+        images, distance = self.received(sent, task), task.budget.distance(sent, searched.clean)
+        success = task.goal.is_met(*task.objective.decide(images))
+        return AttackResult(images, success, distance, task.budget)
 
 
 class Best:
@@ -79,10 +89,11 @@ class Best:
         rows: Tensor | None = None,
     ) -> None:
         """Keep the eligible images that beat their row's best. `rows` places a partial batch."""
-        rows = torch.arange(len(images), device=images.device) if rows is None else rows
-        better = (merit > self.merit[rows]) & eligible
-        self.merit[rows[better]] = merit[better].to(self.merit)
-        self.images[rows[better]] = images[better]
+        # `where` does not make a GPU wait, as indexing by a mask would.
+        places = slice(None) if rows is None else rows
+        better = (merit > self.merit[places]) & eligible
+        self.merit[places] = merit.detach().to(self.merit).where(better, self.merit[places])
+        self.images[places] = images.where(per_image(better), self.images[places])
 
 
 def last_or_fallback(task: Task, last: Tensor, fallback: Best) -> Tensor:

@@ -1,4 +1,4 @@
-"""How far an attack may move an image, and the 8-bit grid it must land on."""
+"""How far an attack may move an image, and the 8-bit grid that results lie on."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from meetsafe.ops.squeezers import LEVELS
+from meetsafe.ops.squeezers import LEVELS, from_levels
 from meetsafe.support.feedback import warn
 
 NORMS = {"linf": "l-infinity", "l2": "l2"}
@@ -128,7 +128,7 @@ class Budget:
 
     def rounded(self, images: Tensor) -> Tensor:
         """The nearest 8-bit images, if the budget asks for those; they may leave the ball."""
-        return (images * LEVELS).round_().div_(LEVELS) if self.quantised else images
+        return from_levels((images * LEVELS).round_()) if self.quantised else images
 
     def admit(self, images: Tensor, clean: Tensor) -> Tensor:
         """The nearest images that the budget allows, or the clean ones where there are none."""
@@ -138,8 +138,8 @@ class Budget:
             per_image(self.holds(images, clean)), images, self.project(images, clean)
         )
         if self.quantised and self.norm == "linf":
-            low = ((clean - self.eps) * LEVELS - GRID_SLACK).ceil().clamp(min=0) / LEVELS
-            high = ((clean + self.eps) * LEVELS + GRID_SLACK).floor() / LEVELS
+            low = from_levels(((clean - self.eps) * LEVELS - GRID_SLACK).ceil().clamp(min=0))
+            high = from_levels(((clean + self.eps) * LEVELS + GRID_SLACK).floor())
             images = self.rounded(images).clamp(low, high)
         elif self.quantised:
             nearest = self.rounded(images)

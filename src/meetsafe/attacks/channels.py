@@ -10,11 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from meetsafe.attacks.base import Attack, AttackResult
+from meetsafe.attacks.base import Attack
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 from meetsafe.data.geometry import Geometry, check_pixel_count, to_float, to_picture, to_pixels
-from meetsafe.models.classifier import plain_mode
 from meetsafe.ops.resampling import resampled
 from meetsafe.ops.squeezers import reduce_bits, to_bytes
 
@@ -116,15 +115,11 @@ class Through(Attack):
     def search(self, task: Task) -> Tensor:
         return self.attack.search(task)
 
-    @plain_mode()
-    def attempt(self, task: Task) -> AttackResult:
-        task, classifier = task[torch.arange(len(task))], task.objective.classifier
-        with classifier.seeded(int(torch.randint(2**62, (), generator=task.generator))):
-            attacked = self.channel.attacked(task.as_searched())
-            sent = task.budget.admit(self.search(attacked), attacked.clean)
-        images = self.channel.received(sent, classifier.geometry)
-        distance = task.budget.distance(sent, attacked.clean)
-        return AttackResult(images, task.succeeded(images), distance, task.budget)
+    def as_searched(self, task: Task) -> Task:
+        return self.channel.attacked(super().as_searched(task))
+
+    def received(self, sent: Tensor, task: Task) -> Tensor:
+        return self.channel.received(sent, task.objective.classifier.geometry)
 
 
 def through(attack: Attack, channel: str) -> Attack:

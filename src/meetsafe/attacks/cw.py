@@ -1,6 +1,6 @@
 """Carlini and Wagner's l2 attack (2017), and on a guard equation 8 of Stenhuis et al. (2025)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from meetsafe.attacks.adam import Adam
 from meetsafe.attacks.base import Attack, Best
 from meetsafe.attacks.budget import lengths, per_image
 from meetsafe.attacks.deepfool import nearest_boundary
-from meetsafe.attacks.landing import land
+from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 
@@ -60,7 +60,7 @@ class CarliniWagner(Attack):
     step_size: float = 0.01
 
     def search(self, task: Task) -> Tensor:
-        task = replace(task, confidence=task.confidence + self.confidence)
+        task = task.with_goal(confidence=task.goal.confidence + self.confidence)
         start = task.clean.new_full((len(task),), self.weight)
         best, on_class, on_detector = Best(task.clean), Bracket(start), Bracket(start)
         step, wrong = nearest_boundary(task, task.clean)
@@ -70,10 +70,13 @@ class CarliniWagner(Attack):
             fooled, won = self._round(task, near, on_class.weight, on_detector.weight, best)
             on_class.update(~fooled, won)
             on_detector.update(fooled & ~won, won)
-        return land(task, best.images)
+        return line_search(task, best.images)
 
     def _penalty(self, task: Task, weights: tuple[Tensor, Tensor], response: Response) -> Tensor:
-        penalty = weights[0] * (task.confidence + self.kappa - task.lead(response.logits)).relu()
+        penalty = (
+            weights[0]
+            * (task.goal.confidence + self.kappa - task.goal.margin(response.logits)).relu()
+        )
         if (threshold := task.objective.threshold) is None:
             return penalty
         return penalty + weights[1] * detector_hinge(response.alarms.amax(1), threshold, self.kappa)
@@ -88,7 +91,7 @@ class CarliniWagner(Attack):
         middle, reach = (high + low) / 2, ((high - low) / 2).clamp(min=1e-9)
         free = ((start - middle) / reach).clamp(-INSIDE, INSIDE).atanh()
         # A narrower box must not slow the pixels down.
-        speed, stride = torch.ones_like(on_class), self.step_size / float(2 * reach.max())
+        speed, step_size = torch.ones_like(on_class), self.step_size / float(2 * reach.max())
         adam, fooled, won = Adam(free), torch.zeros_like(rows) > 0, torch.zeros_like(rows) > 0
         lowest = reviewed = torch.full_like(on_class, torch.inf)
         for step in range(1, steps + 1):
@@ -96,14 +99,14 @@ class CarliniWagner(Attack):
             point = torch.addcmul(middle, reach, squashed)
             penalty = partial(self._penalty, task, (on_class[rows], on_detector[rows]))
             gradient, response = task.ascent(point, penalty)
-            change, wins = point - task.clean, task.won(response)
+            change, wins = point - task.clean, task.goal.won(response)
             # The start may win by itself, which says nothing of the weights.
             if step > min(SETTLING_STEPS, steps // 2):
-                fooled[rows] |= task.fooled(response.logits)
+                fooled[rows] |= task.goal.fooled(response.logits)
                 won[rows] |= wins
             best.offer(point, -(distance := lengths(change)), wins, rows)
             gradient.add_(change, alpha=2).mul_(reach * (1 - squashed.square()))
-            free.addcmul_(adam.direction(gradient), per_image(speed), value=-stride)
+            free.addcmul_(adam.direction(gradient), per_image(speed), value=-step_size)
             lowest = torch.fmin(lowest, distance.square() + penalty(response))
             if step % max(SETTLING_STEPS, steps // REVIEWS) == 0:
                 speed = speed.where(lowest < PROGRESS * reviewed, speed / SLOWDOWN)

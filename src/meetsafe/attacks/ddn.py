@@ -8,10 +8,10 @@ from torch import Tensor
 from meetsafe.attacks.base import Attack, Best, cosine
 from meetsafe.attacks.budget import lengths, per_image, unit_length
 from meetsafe.attacks.deepfool import nearest_boundary
-from meetsafe.attacks.landing import land
+from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.task import Task
 
-FIRST_STRIDE, LAST_STRIDE = 1.0, 0.01
+FIRST_STEP_SIZE, LAST_STEP_SIZE = 1.0, 0.01
 SMALLEST_RADIUS = 0.01
 
 
@@ -20,7 +20,7 @@ class Ddn(Attack):
     """Steps up the gradient on a sphere whose radius shrinks after a win and grows after a loss.
 
     It starts at the nearest linearised boundary, where the paper starts at a radius of 1, and its
-    strides are in radii, so that one setting suits any image size.
+    steps are in radii, so that one setting suits any image size.
     """
 
     norms = ("l2",)
@@ -36,15 +36,17 @@ class Ddn(Attack):
         change, _ = nearest_boundary(task, clean)
         radius = lengths(change).clamp(min=SMALLEST_RADIUS).minimum(farthest)
         best.offer(clean, torch.zeros_like(radius), task.confirmed(clean))
-        gain = task.gain if task.guarded else lambda response: task.lead(response.logits)
+        gain = (
+            task.goal.gain if task.guarded else lambda response: task.goal.margin(response.logits)
+        )
         for step in range(self.steps):
-            # The point itself stays off the grid, or strides under half a grey level would vanish.
+            # The point itself stays off the grid, or steps under half a grey level would vanish.
             point = torch.addcmul(clean, unit_length(change), per_image(radius)).clamp_(low, high)
             candidate = task.budget.rounded(point)
             gradient, response = task.ascent(candidate, gain)
-            won = task.won(response)
+            won = task.goal.won(response)
             best.offer(point, -lengths(candidate - clean), won)
-            stride = radius * cosine(FIRST_STRIDE, LAST_STRIDE, step / self.steps)
-            change = (point - clean).addcmul_(unit_length(gradient), per_image(stride))
+            step_size = radius * cosine(FIRST_STEP_SIZE, LAST_STEP_SIZE, step / self.steps)
+            change = (point - clean).addcmul_(unit_length(gradient), per_image(step_size))
             radius = (radius * (1 + self.gamma * torch.where(won, -1, 1))).minimum(farthest)
-        return land(task, best.images.where(per_image(best.found), point))
+        return line_search(task, best.images.where(per_image(best.found), point))

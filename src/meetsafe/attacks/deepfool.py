@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meetsafe.attacks.base import Attack, Best
 from meetsafe.attacks.budget import Budget, lengths, per_image
-from meetsafe.attacks.landing import land
+from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
 
@@ -26,9 +26,9 @@ def nearest_boundary(
     with torch.enable_grad():
         leaf = point.detach().requires_grad_()
         logits = task.unguarded().respond(leaf).logits
-        fooled, gaps = task.fooled(logits.detach()), task.lead(logits)[:, None]
-        if task.targets is None:
-            own = task.labels[:, None]
+        fooled, gaps = task.goal.fooled(logits.detach()), task.goal.margin(logits)[:, None]
+        if task.goal.targets is None:
+            own = task.goal.labels[:, None]
             others = logits.scatter(1, own, -torch.inf)
             gaps = others.topk(max(1, min(candidates, logits.shape[1]) - 1)).values
             gaps = gaps - logits.gather(1, own)
@@ -38,7 +38,7 @@ def nearest_boundary(
             # A pixel at the end of its range cannot go further.
             gradient *= torch.where(gradient > 0, point < 1, point > 0)
             direction = Budget(norm).steepest(gradient)
-            short = (task.confidence - gap.detach()).abs() + NUDGE
+            short = (task.goal.confidence - gap.detach()).abs() + NUDGE
             distance = short / (gradient * direction).sum((1, 2, 3))
             step = direction * per_image(distance)
             shortest.offer(step, -distance, lengths(step).isfinite())
@@ -66,4 +66,4 @@ class DeepFool(Attack):
             if len(rows) == 0:
                 break
             points[rows] = points[rows].add(step, alpha=1 + self.overshoot).clamp_(0, 1)
-        return land(task, points, shrink=False)
+        return line_search(task, points, shrink=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from meetsafe.attacks.ascent import projected_ascent
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.task import Task
 
@@ -15,8 +16,8 @@ class Fgsm(Attack):
     on_margin: bool = False
 
     def search(self, task: Task) -> Tensor:
-        gain = (lambda response: task.lead(response.logits)) if self.on_margin else task.gain
         # One step does not repay a tuned copy.
-        gradient, _ = task.exact().ascent(task.clean, gain)
-        stepped = task.clean + task.budget.eps * task.budget.steepest(gradient)
+        exact, goal = task.exact(), task.goal
+        gain = (lambda response: goal.margin(response.logits)) if self.on_margin else goal.gain
+        stepped = projected_ascent(lambda x: exact.ascent(x, gain)[0], task.clean, task.budget, 1)
         return task.budget.filled(stepped, task.clean)

@@ -108,19 +108,18 @@ def _attacked(campaign: Campaign, names: list[Path], form: str) -> Iterator[tupl
         saved = torch.cat(list(classifier.images(Uploads([("", each) for each in contents]))))
         predicted, flagged = campaign.objective.decide(saved.to(classifier.device))
         distances = campaign.budget.distance(saved, batch.pixels[good].cpu()).tolist()
-        outcomes = zip(predicted.tolist(), flagged.tolist(), distances, contents, strict=True)
-        for row, (answer, flag, distance, content) in zip(batch.rows[good], outcomes, strict=True):
-            label = int(campaign.labels[row])
-            target = None if campaign.targets is None else int(campaign.targets[row])
+        goal = campaign.goal[torch.tensor(batch.rows[good])]
+        success = goal.is_met(predicted.cpu(), flagged.cpu())
+        for place, (row, content) in enumerate(zip(batch.rows[good], contents, strict=True)):
             entry = {
                 "file": names[row].as_posix(),
                 "source": campaign.images.name(row),
-                "true_label": label,
-                "target": target,
-                "label": answer,
-                "flagged": None if campaign.objective.threshold is None else flag,
-                "success": not flag and (answer != label if target is None else answer == target),
-                "distance": distance,
+                "true_label": int(goal.labels[place]),
+                "target": None if goal.targets is None else int(goal.targets[place]),
+                "label": int(predicted[place]),
+                "flagged": None if campaign.objective.threshold is None else bool(flagged[place]),
+                "success": bool(success[place]),
+                "distance": distances[place],
                 "sha256": _sha256(content),
             }
             yield entry, content

@@ -1,126 +1,73 @@
-"""What an attack searches on: a bare classifier, or a guard around one."""
+"""What an attack searches on: a bare classifier, a guard, or one of its sentinels."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from meetsafe.models.classifier import Classifier
-from meetsafe.models.classifier.tuned import tuned
+from meetsafe.models.classifier import Classifier, Execution
 
 ChooseClass = Callable[[Tensor], Tensor]
 
 
 class Response(NamedTuple):
-    """Logits, and a column for each way of being flagged: an image passes when none is above 0."""
+    """An objective's differentiable answer.
+
+    Attributes:
+        logits: The classifier's logits.
+        alarms: A column for each way of being flagged. An image passes if none is above 0.
+        robust_alarms: Those of the columns that come from robust sentinels, if there are any.
+    """
 
     logits: Tensor
     alarms: Tensor
+    robust_alarms: Tensor | None = None
 
 
-class Objective(Protocol):
-    @property
-    def classifier(self) -> Classifier: ...
+class Objective(ABC):
+    """Something that gives each image a label and may flag it.
 
-    @property
-    def threshold(self) -> float | None:
-        """The score at which alarms are 0, or None if there are no alarms."""
-
-    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
-        """A differentiable answer from `classifier`, which is this objective's or a tuned copy.
-
-        The alarms are those that would sound if the class `choose(logits)` were predicted.
-        """
-
-    def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The exact label of each image, and whether it is rejected."""
-
-    @property
-    def layers(self) -> set[str]:
-        """The layers that it taps."""
-
-    @property
-    def keyed(self) -> bool:
-        """Whether its answers depend on draws, which a seed or a key decides."""
-
-    def redrawn(self) -> "Objective":
-        """The objective as an attacker without that key can run it: with new draws each call."""
-
-    @property
-    def bottleneck(self) -> "Backing | None":
-        """A cheaper objective that every win also meets, and that stops most searches."""
-
-
-@dataclass(frozen=True)
-class Unguarded:
-    """A classifier that rejects nothing but what it has no finite answer for."""
+    Attributes:
+        classifier: The model that gives the labels.
+        threshold: The score at which the alarms are 0, or None if there are no alarms.
+        robust_part: The objective of a robust sentinel that every success must also get past.
+        layers: The layers of the model that it reads.
+        keyed: Whether its answers depend on random numbers that a seed or a key decides.
+        passes: How many network passes it makes for each image.
+    """
 
     classifier: Classifier
-    threshold: None = None
-    bottleneck: None = None
-    layers: set[str] = field(default_factory=set)
+    threshold: float | None = None
+    robust_part: "Objective | None" = None
+    layers: Collection[str] = ()
+    keyed = False
+    passes = 1
 
-    @property
-    def keyed(self) -> bool:
-        return self.classifier.is_random
+    @abstractmethod
+    def respond(self, images: Tensor, choose: ChooseClass, execution: Execution) -> Response:
+        """Return the logits, and the alarms that would sound for the class `choose(logits)`."""
 
-    def redrawn(self) -> "Unguarded":
-        return Unguarded(self.classifier.redrawn())
+    @abstractmethod
+    def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the exact label of each image, and whether it is flagged."""
 
-    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
-        return Response(classifier(images), images.new_zeros(len(images), 0))
+    def class_scores(self, images: Tensor, execution: Execution) -> Tensor:
+        """Return a score for each image and class, by which an attack ranks its targets."""
+        return self.classifier.run_with(execution)(images)
+
+
+class Unguarded(Objective):
+    """A bare classifier. It flags only the images for which it has no finite answer."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self.classifier, self.keyed = classifier, classifier.description.is_random
+
+    def respond(self, images: Tensor, choose: ChooseClass, execution: Execution) -> Response:
+        return Response(self.class_scores(images, execution), images.new_zeros(len(images), 0))
 
     @torch.no_grad()
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         trace = self.classifier.trace(images)
         return trace.label, ~trace.logits.isfinite().all(1)
-
-
-@dataclass(frozen=True)
-class Backing:
-    """A sentinel alone, which accepts a class whose support is at least `threshold`.
-
-    `supports` gives that for each image and class, from a classifier that carries the sentinel,
-    in so many `passes`.
-    """
-
-    classifier: Classifier
-    supports: Callable[[Tensor, Classifier], Tensor]
-    threshold: float
-    passes: int = 1
-    layers: set[str] = field(default_factory=set)
-    keyed: bool = False
-
-    @property
-    def bottleneck(self) -> "Backing":
-        return self
-
-    def redrawn(self) -> "Backing":
-        return self
-
-    def respond(self, images: Tensor, choose: ChooseClass, classifier: Classifier) -> Response:
-        supports = self.supports(images, classifier)
-        chosen = choose(supports.detach())[:, None]
-        logits = torch.zeros_like(supports).scatter(1, chosen, 1.0)
-        return Response(logits, self.threshold - supports.gather(1, chosen))
-
-    @torch.no_grad()
-    def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        best = self.supports(images, self.classifier).max(1)
-        return best.indices, ~(best.values >= self.threshold)
-
-
-class Copies:
-    """Tuned copies of an objective's classifier, each made when a search first asks for it."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._made: dict[bool, Classifier] = {}
-
-    def get(self, *, low_precision: bool) -> Classifier:
-        if low_precision not in self._made:
-            exact, layers = self._objective.classifier, self._objective.layers
-            self._made[low_precision] = tuned(exact, layers, low_precision=low_precision)
-        return self._made[low_precision]

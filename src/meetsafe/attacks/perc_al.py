@@ -7,13 +7,13 @@ from torch import Tensor
 
 from meetsafe.attacks.base import Attack, Best, cosine
 from meetsafe.attacks.budget import unit_length
-from meetsafe.attacks.landing import land
+from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.task import Task
 from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
 from meetsafe.ops.gradients import gradient_of
 
-LOSS_STRIDES = 1.0, 0.01
-COLOUR_STRIDE, TARGETED_COLOUR_STRIDE = 0.1, 0.5
+LOSS_STEP_SIZES = 1.0, 0.01
+COLOUR_STEP_SIZE, TARGETED_COLOUR_STEP_SIZE = 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,19 @@ class PercAl(Attack):
     def search(self, task: Task) -> Tensor:
         clean, best = task.clean, Best(task.clean)
         original, point = rgb_to_lab(clean), clean
-        colour_stride = COLOUR_STRIDE if task.targets is None else TARGETED_COLOUR_STRIDE
+        colour_step_size = (
+            COLOUR_STEP_SIZE if task.goal.targets is None else TARGETED_COLOUR_STEP_SIZE
+        )
         for step in range(self.steps):
             candidate = task.budget.rounded(point)
             direction, response = task.ascent(candidate)
-            direction = unit_length(direction) * cosine(*LOSS_STRIDES, step / self.steps)
-            if len(rows := task.won(response).nonzero()[:, 0]):
+            direction = unit_length(direction) * cosine(*LOSS_STEP_SIZES, step / self.steps)
+            if len(rows := task.goal.won(response).nonzero()[:, 0]):
                 with torch.enable_grad():
                     leaf = candidate[rows].requires_grad_()
                     difference = ciede2000_squared(original[rows], rgb_to_lab(leaf)).sum((1, 2))
                     back = unit_length(gradient_of(difference, leaf))
                 best.offer(point[rows], -difference.detach(), rows=rows)
-                direction[rows] = -back * colour_stride * cosine(1, 0.1, step / self.steps)
+                direction[rows] = -back * colour_step_size * cosine(1, 0.1, step / self.steps)
             point = task.budget.project(point + direction, clean)
-        return land(task, best.images, shrink=False)
+        return line_search(task, best.images, shrink=False)

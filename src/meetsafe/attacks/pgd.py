@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from meetsafe.attacks.ascent import projected_ascent
 from meetsafe.attacks.base import Attack, Best, last_or_fallback
 from meetsafe.attacks.task import Task
 
@@ -23,13 +23,20 @@ class Pgd(Attack):
     momentum: float = 0.3
 
     def search(self, task: Task) -> Tensor:
-        budget, clean = task.budget, task.clean
-        stride = budget.eps * (self.step_size or min(1.0, 2.5 / self.steps))
-        point = budget.random_point(clean, task.generator) if self.random_start else clean
-        fallback, heading = Best(clean), torch.zeros_like(clean)
-        for _ in range(self.steps):
+        budget, clean, fallback = task.budget, task.clean, Best(task.clean)
+
+        def gradient_at(point: Tensor) -> Tensor:
             gradient, response = task.ascent(point)
-            fallback.offer(point, task.gain(response), task.won(response))
-            heading = gradient.add_(heading, alpha=self.momentum)
-            point = budget.project(point.add(budget.steepest(heading), alpha=stride), clean)
-        return last_or_fallback(task, point, fallback)
+            fallback.offer(point, task.goal.gain(response), task.goal.won(response))
+            return gradient
+
+        last = projected_ascent(
+            gradient_at,
+            clean,
+            budget,
+            self.steps,
+            start=budget.random_point(clean, task.generator) if self.random_start else clean,
+            step_size=self.step_size,
+            momentum=self.momentum,
+        )
+        return last_or_fallback(task, last, fallback)

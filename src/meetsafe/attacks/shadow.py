@@ -1,6 +1,6 @@
 """The Shadow attack (Ghiasi et al. 2020): a large change that is smooth and nearly colourless."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meetsafe.attacks.base import Attack, Best
-from meetsafe.attacks.landing import land
+from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
@@ -32,7 +32,7 @@ def dissimilarity(change: Tensor) -> Tensor:
 
 def _loss(task: Task, response: Response) -> Tensor:
     """Cross-entropy to the target, plus a guard's alarms."""
-    return F.softplus(-task.log_odds(response.logits)) + task.shortfalls(response)[1]
+    return F.softplus(-task.goal.log_odds(response.logits)) + task.goal.shortfalls(response)[1]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Shadow(Attack):
 
     def search(self, task: Task) -> Tensor:
         clean, best = task.clean, Best(task.clean)
-        aimed = replace(task, targets=task.aim(task.unguarded().respond(clean).logits))
+        aimed = task.with_goal(
+            targets=task.goal.wanted_class(task.unguarded().respond(clean).logits)
+        )
         noise = START * (2 * torch.rand(clean.shape, generator=task.generator) - 1)
         point = task.budget.project(clean + noise.to(clean.device), clean)
         for _ in range(self.steps):
@@ -63,6 +65,6 @@ class Shadow(Attack):
                     + self.greyness * dissimilarity(change)
                 )
                 gradient += gradient_of(penalty, change)
-            best.offer(point, -penalty.detach() - _loss(aimed, response), task.won(response))
+            best.offer(point, -penalty.detach() - _loss(aimed, response), task.goal.won(response))
             point = task.budget.project(point.sub(gradient, alpha=self.step_size), clean)
-        return land(task, best.images, shrink=False)
+        return line_search(task, best.images, shrink=False)

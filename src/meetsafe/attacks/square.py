@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ def _proposal(task: Task, change: Tensor, side: int) -> Tensor:
 
 
 def _merit(task: Task, response: Response) -> Tensor:
-    merit = task.hinge(response) if task.guarded else task.lead(response.logits)
+    merit = task.goal.hinge(response) if task.guarded else task.goal.margin(response.logits)
     return merit.nan_to_num(-torch.inf)
 
 
@@ -100,7 +100,7 @@ class Square(Attack):
 
     def search_from(self, task: Task, start: Tensor) -> Tensor:
         # Small squares change the logits by less than bfloat16's noise.
-        task, (height, width) = replace(task, precise=True), task.clean.shape[2:]
+        task, (height, width) = task.full_precision(), task.clean.shape[2:]
         result, rows = task.clean.clone(), torch.arange(len(task), device=start.device)
         point, merit = start, start.new_full((len(task),), -torch.inf)
         for step in range(self.steps):
@@ -112,7 +112,7 @@ class Square(Attack):
             response = task.respond(candidate)
             better = (gain := _merit(task, response)) > merit
             point, merit = trial.where(per_image(better), point), gain.where(better, merit)
-            if (done := task.won(response)).any():
+            if (done := task.goal.won(response)).any():
                 candidate = task.budget.admit(trial, task.clean)
                 done = task.confirmed(candidate, done)
                 result[rows[done]] = candidate[done]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.auditing.certificate import Certifier
-from meetsafe.auditing.findings import Findings
+from meetsafe.auditing.certification import certified, certifier_for
+from meetsafe.auditing.findings import Findings, GuardFacts
 from meetsafe.auditing.masking import checks
 from meetsafe.auditing.outcomes import PICTURED, Trials, dead_gradients
 from meetsafe.auditing.report.snapshot import Report
@@ -16,8 +16,10 @@ from meetsafe.auditing.sentinel_alone import sentinel_alone
 from meetsafe.auditing.trials import EFFORTS, trials
 from meetsafe.data.distinct import Distinct
 from meetsafe.data.images import ImageSet
-from meetsafe.guard.core import Guard
+from meetsafe.guard.judge import Judge
+from meetsafe.guard.objective import Guarded
 from meetsafe.guard.split import unseen_by
+from meetsafe.models.classifier import Execution
 from meetsafe.support.feedback import short_list, warn
 from meetsafe.support.registry import check_choice
 from meetsafe.support.storage import PathLike, tensor_digest
@@ -43,8 +45,8 @@ class Settings:
             raise ValueError("an audit needs an eps of at least one grey level, such as 8/255")
 
 
-def _unseen(guard: Guard, images: ImageSet, seed: int) -> Distinct:
-    distinct, calibration = Distinct.of(images, seed), guard.calibration
+def _unseen(judge: Judge, images: ImageSet, seed: int) -> Distinct:
+    distinct, calibration = Distinct.of(images, seed), judge.scorer.calibration
     seen = torch.isin(distinct.hashes, torch.cat([calibration.learned, calibration.held_out]))
     if seen.any():
         names = short_list(map(images.name, sorted(distinct.images.rows[seen.numpy()])))
@@ -52,30 +54,31 @@ def _unseen(guard: Guard, images: ImageSet, seed: int) -> Distinct:
             f"the guard was fitted on {int(seen.sum()):,} of these images ({names}), which would "
             "flatter it; audit on images that it has not seen"
         )
-    if len(distinct := unseen_by(distinct, guard.classifier)) == 0:
+    if len(distinct := unseen_by(distinct, judge.scorer.classifiers)) == 0:
         raise ValueError("no image is left that can be read and that the model never trained on")
     return distinct
 
 
 def _identity(
-    guard: Guard, attacked: Distinct, labels: Tensor, settings: Settings
+    judge: Judge, attacked: Distinct, labels: Tensor, settings: Settings
 ) -> dict[str, object]:
     """All that the cells of one audit have in common."""
-    classifier = guard.classifier
-    tensors = [*guard.detector.state_dict().values(), attacked.hashes, labels[attacked.images.rows]]
+    scorer = judge.scorer
+    tensors = [*scorer.state_dict().values(), attacked.hashes, labels[attacked.images.rows]]
     return {
-        "model": [*guard.fingerprints, classifier.seed],
+        "model": [*judge.fingerprints, scorer.classifier.seed],
         "input": [
-            [each.model.mean, each.model.std, each.model.takes] for each in classifier.members
+            [each.model.mean, each.model.std, each.model.takes] for each in scorer.classifiers
         ],
-        "guard": [guard.detector.describe(), guard.threshold],
+        "guard": [scorer.detector.describe(), *(each.describe() for each in scorer.sentinels)],
+        "threshold": scorer.calibration.threshold,
         "tensors": [tensor_digest(tensor).hex() for tensor in tensors],
         "search": [settings.exact, attacked.images.batch_size],
     }
 
 
 def run_audit(
-    guard: Guard,
+    judge: Judge,
     images: ImageSet,
     labels: Tensor,
     *,
@@ -85,31 +88,38 @@ def run_audit(
     team: Team,
 ) -> Report:
     """`labels` has an entry for each row of the images' source."""
-    effort, geometry = EFFORTS[settings.effort], guard.classifier.geometry
-    certifier = Certifier.of(guard, settings.budget) if settings.certify else None
+    guarded, effort, geometry = Guarded(judge), EFFORTS[settings.effort], images.geometry
+    execution = Execution.for_search(guarded.layers, exact=settings.exact)
+    certifier = certifier_for(judge.scorer, settings.budget) if settings.certify else None
     count = settings.count or effort.count_for(geometry)
-    sample = _unseen(guard, images, settings.seed)[: max(MAX_CLEAN_IMAGES, 2 * count)]
-    clean = guard.verdict(sample.images)
+    sample = _unseen(judge, images, settings.seed)[: max(MAX_CLEAN_IMAGES, 2 * count)]
+    clean = judge.verdicts(sample.images)
     correct = clean.label == labels[sample.images.rows]
     is_attacked = (correct & (correct.cumsum(0) <= count)).numpy()
     attacked = sample[is_attacked]
     if len(attacked) == 0:
         raise ValueError("the model classifies none of the images correctly; check the labels")
 
-    run = Run(work_dir, _identity(guard, attacked, labels, settings), settings.seed, team)
-    planned = trials(settings.budget, geometry, effort, keyed=guard.keyed)
-    outcomes = Trials(guard, run, exact=settings.exact).outcomes(planned, attacked.images, labels)
-    checked = checks(outcomes, dead_gradients(guard.classifier, attacked.images, labels))
+    run = Run(work_dir, _identity(judge, attacked, labels, settings), settings.seed, team)
+    planned = trials(settings.budget, geometry, effort, keyed=guarded.keyed)
+    outcomes = Trials(judge, run, execution).outcomes(planned, attacked.images, labels)
+    checked = checks(outcomes, dead_gradients(guarded.classifier, attacked.images, labels))
     if failed := [check["detail"] for check in checked if not check["passed"]]:
         warn(f"gradients may be masked, so robustness may be overstated: {'; '.join(failed)}")
     others = sample.images[~is_attacked]
     alone = sentinel_alone(
-        guard, effort.adaptive, settings.budget, attacked.images, others, labels, run
+        judge.scorer,
+        effort.adaptive,
+        settings.budget,
+        execution,
+        attacked.images,
+        others,
+        labels,
+        run,
     )
-    certified = certifier.certified(attacked.images, labels, run) if certifier else None
     pictured = attacked.images[:PICTURED]
     findings = Findings(
-        guard=guard,
+        guard=GuardFacts.of(judge, keyed=guarded.keyed),
         budget=settings.budget,
         effort=settings.effort,
         seed=settings.seed,
@@ -119,7 +129,7 @@ def run_audit(
         outcomes=outcomes,
         checks=checked,
         alone=alone,
-        certified=certified,
+        certified=certified(certifier, attacked.images, labels, run) if certifier else None,
         originals=torch.cat(list(pictured)),
         names=[pictured.name(row) for row in pictured.rows],
         labels=labels[pictured.rows],

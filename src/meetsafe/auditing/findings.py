@@ -2,34 +2,66 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from meetsafe import __version__
 from meetsafe.attacks.budget import GRID_SLACK, Budget
-from meetsafe.auditing.certificate import CHANCE, RISK
 from meetsafe.auditing.masking import Check
 from meetsafe.auditing.metrics import auroc
 from meetsafe.auditing.outcomes import Outcome
 from meetsafe.auditing.reliability import reliability
 from meetsafe.auditing.sentinel_alone import Alone
-from meetsafe.guard.core import Guard
+from meetsafe.data.labels import Classes
+from meetsafe.guard.judge import Judge
 from meetsafe.guard.verdict import Verdict
 from meetsafe.ops.rates import Rate, describe, rate
 from meetsafe.ops.squeezers import LEVELS
+from meetsafe.sentinels.certificate import CHANCE, RISK
 
 FORMAT_VERSION = 1
+REPORTED = ("detector", "model", "fingerprint", "alarm_rate", "calibration_images", "sentinel")
 # Up to each share of evasions, the words for it.
 GRADES = ((0.1, "holds"), (0.5, "holds in part"), (1.0, "does not hold"))
+
+
+@dataclass(frozen=True)
+class GuardFacts:
+    """The guard as it was during the audit. A later recalibration does not change these."""
+
+    detector: str
+    model: str | None
+    fingerprint: str
+    alarm_rate: float
+    calibration_images: int
+    sentinel: bool
+    threshold: float
+    keyed: bool
+    classes: Classes
+
+    @classmethod
+    def of(cls, judge: Judge, *, keyed: bool) -> Self:
+        classifier, calibration = judge.scorer.classifier, judge.scorer.calibration
+        return cls(
+            detector=judge.name,
+            model=classifier.model.name,
+            fingerprint=judge.fingerprints[0],
+            alarm_rate=calibration.rate,
+            calibration_images=len(calibration.scores),
+            sentinel=bool(judge.scorer.sentinels),
+            threshold=calibration.threshold,
+            keyed=keyed,
+            classes=classifier.classes,
+        )
 
 
 @dataclass(frozen=True)
 class Findings:
     """`originals`, `names` and `labels` are those of the first few attacked images."""
 
-    guard: Guard
+    guard: GuardFacts
     budget: Budget
     effort: str
     seed: int
@@ -72,21 +104,14 @@ class Findings:
         }
 
     def summary(self) -> dict[str, Any]:
-        guard, evasion = self.guard, self.evasion(self.budget.eps)
+        evasion = self.evasion(self.budget.eps)
         budgets = sorted({o.trial.budget.eps for o in self.outcomes if o.trial.role != "check"})
         masked = not all(check["passed"] for check in self.checks)
         return {
             "format_version": FORMAT_VERSION,
             "release": __version__,
             "verdict": self._verdict(evasion, masked),
-            "guard": {
-                "detector": guard.name,
-                "model": guard.classifier.model.name,
-                "fingerprint": guard.fingerprint,
-                "alarm_rate": guard.alarm_rate,
-                "calibration_images": len(guard.calibration.scores),
-                "sentinel": guard.detector.sentinel is not None,
-            },
+            "guard": {name: getattr(self.guard, name) for name in REPORTED},
             "threat": {"norm": self.budget.norm, "eps": self.budget.eps, "text": str(self.budget)},
             "effort": self.effort,
             "seed": self.seed,
@@ -123,7 +148,7 @@ class Findings:
 
     def _about_sentinel(self) -> list[str]:
         lines = []
-        if self.guard.detector.sentinel is None:
+        if not self.guard.sentinel:
             lines.append(
                 "The guard has no sentinel. To resist an attacker who knows it, train one with "
                 "`meetsafe harden`."

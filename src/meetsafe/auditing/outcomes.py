@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.attacks.objective import Copies, Objective, Unguarded
+from meetsafe.attacks.losses import Goal
+from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.task import Task
 from meetsafe.auditing.runs import Cell, Run
 from meetsafe.auditing.trials import Trial
 from meetsafe.data.images import ImageSet
-from meetsafe.guard.core import Guard
-from meetsafe.models.classifier import Classifier
+from meetsafe.guard.judge import Judge
+from meetsafe.guard.objective import Guarded
+from meetsafe.models.classifier import Classifier, Execution
 from meetsafe.ops.gradients import gradient_of
 from meetsafe.support.feedback import progress
 
@@ -24,14 +26,14 @@ PICTURED = 16
 
 @dataclass(frozen=True)
 class Outcome:
-    """The guard's word on each attacked image. `images` holds only the first few."""
+    """The guard's verdict on each image of one trial. `images` holds only the first few."""
 
     trial: Trial
     fooled: Tensor
     flagged: Tensor
     label: Tensor
     score: Tensor
-    blame: Tensor
+    signal_index: Tensor
     distance: Tensor
     images: Tensor
 
@@ -43,9 +45,8 @@ class Outcome:
 class Trials:
     """Runs each trial on each batch as one cell."""
 
-    def __init__(self, guard: Guard, run: Run, *, exact: bool) -> None:
-        self.guard, self.run = guard, run
-        self.copies = None if exact else Copies(guard)
+    def __init__(self, judge: Judge, run: Run, execution: Execution) -> None:
+        self.judge, self.guarded, self.run, self.execution = judge, Guarded(judge), run, execution
 
     def outcomes(self, planned: Sequence[Trial], images: ImageSet, labels: Tensor) -> list[Outcome]:
         """`labels` has an entry for each row of the images' source."""
@@ -82,24 +83,27 @@ class Trials:
     def _attack(
         self, trial: Trial, clean: Tensor, labels: Tensor, earlier: Cell | None, seed: int
     ) -> Cell:
-        classifier = self.guard.classifier
+        classifier = self.guarded.classifier
         images, left = clean.cpu().clone(), torch.ones(len(clean), dtype=torch.bool)
         if earlier is not None:
             images = earlier["images"].clone()
             left = ~earlier["fooled"] | (earlier["flagged"] & trial.aware)
         if left.any():
-            objective: Objective = self.guard if trial.aware else Unguarded(classifier)
+            objective: Objective = self.guarded if trial.aware else Unguarded(classifier)
             own, truth = (part[left].to(classifier.device) for part in (clean, labels))
             generator = torch.Generator().manual_seed(seed)
-            task = Task(objective, own, truth, None, trial.budget, generator, self.copies)
+            task = Task(objective, own, Goal(truth), trial.budget, generator, self.execution)
             result = trial.attack.attempt(replace(task, key_known=trial.aware and not trial.blind))
             # A later trial's failure says less than the nearest miss before it.
             taken = result.success.cpu() | (earlier is None)
             images[left.nonzero()[taken, 0]] = result.images.cpu()[taken]
-        verdict = self.guard.judge(images)
+        verdict = self.judge.verdict(images)
         return {
             "fooled": (verdict.label != labels) & verdict.logits.isfinite().all(1),
-            **{name: getattr(verdict, name) for name in ("flagged", "label", "score", "blame")},
+            **{
+                name: getattr(verdict, name)
+                for name in ("flagged", "label", "score", "signal_index")
+            },
             "distance": trial.budget.distance(images, clean.cpu()),
             "images": images,
         }

@@ -1,7 +1,6 @@
 """The user's other choice: the sentinel as the classifier, rejecting its own low margins."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import TypedDict
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.objective import Backing, Copies
+from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.task import Task
 from meetsafe.auditing.runs import Cell, Run
 from meetsafe.data.images import ImageSet
-from meetsafe.guard.core import Guard
+from meetsafe.guard.scorer import Scorer
+from meetsafe.models.classifier import EXACT, Execution
 from meetsafe.ops.rates import Rate, rate
 
 
@@ -24,9 +24,10 @@ class Alone(TypedDict):
 
 @torch.no_grad()
 def sentinel_alone(
-    guard: Guard,
+    scorer: Scorer,
     attack: Attack,
     budget: Budget,
+    execution: Execution,
     attacked: ImageSet,
     others: ImageSet,
     labels: Tensor,
@@ -36,20 +37,20 @@ def sentinel_alone(
 
     The others set its threshold, so there is no answer without enough of them.
     """
-    sentinel, classifier = guard.detector.sentinel, guard.classifier
-    if sentinel is None or len(others) * guard.alarm_rate < 1:
+    alarm_rate = scorer.calibration.rate
+    if not scorer.sentinels or len(others) * alarm_rate < 1:
         return None
-    margins = partial(sentinel.supports, discount=0.0)
-    best = [margins(b, classifier).cpu().max(1) for each in (others, attacked) for b in each]
-    sureness, predicted = (torch.cat(column) for column in zip(*best, strict=True))
-    threshold = max(0.0, float(sureness[: len(others)].quantile(guard.alarm_rate)))
-    objective = Backing(classifier, margins, threshold, sentinel.passes)
-    copies = Copies(objective)
+    sentinel, classifier = scorer.sentinels[0], scorer.classifier
+    batches = (batch for each in (others, attacked) for batch in each)
+    best = [sentinel.supports(batch, EXACT, discount=0.0).cpu().max(1) for batch in batches]
+    margins, predicted = (torch.cat(column) for column in zip(*best, strict=True))
+    threshold = max(0.0, float(margins[: len(others)].quantile(alarm_rate)))
+    objective = sentinel.objective(threshold, discount=0.0)
 
     def compute(part: ImageSet, seed: int) -> Cell:
         clean, truth = (each.to(classifier.device) for each in (*part, labels[part.rows]))
         generator = torch.Generator().manual_seed(seed)
-        task = Task(objective, clean, truth, None, budget, generator, copies)
+        task = Task(objective, clean, Goal(truth), budget, generator, execution)
         return {"evaded": attack.attempt(task).success.cpu()}
 
     settings = {"alone": threshold, "attack": asdict(attack), "budget": asdict(budget)}

@@ -61,7 +61,7 @@ def attack(
     Example:
       meetsafe attack timm:resnet18.a1_in1k photos/ -o attacked/ --attack pgd --eps 4/255
     """
-    from meetsafe.api import campaign
+    from meetsafe.api.attacking import campaign
     from meetsafe.attacks.folder import prepare_folder, write_attacked
     from meetsafe.guard.file import KIND
     from meetsafe.support.storage import kind_of

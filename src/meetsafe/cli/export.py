@@ -31,7 +31,9 @@ def export(guard_file: Path, output: Path, images: Path | None, **options: Any) 
     from meetsafe.support.storage import check_replaceable
 
     check_replaceable(output, "ONNX export")
+    from meetsafe.guard.core import judge_of
+
     guard = meetsafe.load(guard_file, **options)
     meetsafe.export(guard, output, images)
-    shape = ", ".join(map(str, guard.classifier.geometry.shape))
+    shape = ", ".join(map(str, judge_of(guard).scorer.classifier.geometry.shape))
     say(f"Wrote {printable(output)}, which takes images shaped (N, {shape}).")

@@ -16,13 +16,15 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     """Yield a row for each image, and one error row for a folder or archive that fails."""
     from meetsafe.data.sources import holds_many
+    from meetsafe.guard.core import judge_of
     from meetsafe.guard.drift import Drift
+    from meetsafe.guard.scanning import scan
 
-    drift = Drift(guard.calibration)
+    drift = Drift((judge := judge_of(guard)).scorer.calibration)
     for many, group in groupby(paths, holds_many):
         for images in group if many else [list(group)]:
             try:
-                yield from guard.scan(images, team(), drift)
+                yield from scan(judge, images, team(), drift)
             except ValueError as error:
                 if not many:
                     raise

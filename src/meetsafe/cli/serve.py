@@ -57,6 +57,7 @@ def serve(
     with needing_extra("serve"):
         import uvicorn
 
+        from meetsafe.guard.core import judge_of
         from meetsafe.service.access import is_loopback
         from meetsafe.service.app import create_app
         from meetsafe.service.connections import HeaderTimeoutProtocol
@@ -68,7 +69,7 @@ def serve(
     shown = is_loopback(host) if scores is None else scores
     app = create_app(guard, token=token, scores=shown, limits=limits)
     # Warm up, so that the first request does not wait while the model is optimised.
-    guard.judge(guard.classifier.probe())
+    (judge := judge_of(guard)).verdict(judge.scorer.classifier.probe())
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     with socket.create_server((host, port), family=family) as listener:
         # Connections inherit this. It stops Nagle's algorithm from delaying each reply's body.

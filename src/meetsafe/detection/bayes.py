@@ -8,7 +8,7 @@ from meetsafe.detection.heads.linear import Logistic
 from meetsafe.detection.heads.tail_maximum import TailMaximum
 from meetsafe.detection.signals.base import Signal
 from meetsafe.detection.signals.bayes_distance import AUTO, EARLY, BayesDistance
-from meetsafe.detection.signals.hidden_units import Layers
+from meetsafe.detection.signals.hidden_units import Layers, layer_names
 from meetsafe.detection.signals.margin import LowMargin
 from meetsafe.models.classifier.layers import LOGITS
 from meetsafe.support.registry import check_choice
@@ -49,7 +49,7 @@ def bayes(
         key: A secret phrase for the draws. Give one if your clean images are public.
     """
     check_choice("head", head, HEADS)
-    features = ([layer] if isinstance(layer, str) else list(layer)) or [EARLY, LOGITS]
+    features = layer_names(layer) or [EARLY, LOGITS]
     sizes = passes, components, references
     signals: list[Signal] = [
         BayesDistance(features, bayesian, posterior, spread, *sizes, distance, reduce, key=str(key))

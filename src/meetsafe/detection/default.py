@@ -1,7 +1,7 @@
 """The detector to use unless you are comparing detectors."""
 
 from meetsafe.detection.base import Detector
-from meetsafe.detection.heads.tolerant_tails import TolerantTails
+from meetsafe.detection.heads.tail_maximum import TailMaximum
 from meetsafe.detection.signals.imprint import Imprint
 from meetsafe.detection.signals.margin import LowMargin
 from meetsafe.detection.signals.noise import Noise
@@ -15,7 +15,6 @@ def default(view: str = "") -> Detector:
     a small one that fools it well does not survive a second view and leaves an imprint.
     """
     signals = [Noise(), LowMargin(), SecondView(view), Imprint()]
-    # The second view has two columns. Its last, the drop, is added to the imprint.
-    groups = [[0], [1], [2], [3, 4]]
+    head = TailMaximum(sums=[["view-drop", "imprint"]], noise_tolerant=["noise", "imprint"])
     # What a sentinel misses is mostly the least change to a doubtful image, so the margin counts.
-    return Detector(signals, TolerantTails(groups, forgiving=[0, 4], portions=[1, 14, 1, 4]))
+    return Detector(signals, head, weights={"low-margin": 14, "view-drop+imprint": 4})

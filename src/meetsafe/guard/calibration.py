@@ -2,42 +2,32 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 from torch import Tensor
 
-from meetsafe.data.distinct import Distinct
-from meetsafe.detection.base import Detector
 from meetsafe.detection.heads.tail_maximum import TAIL
-from meetsafe.models.classifier import Classifier
 from meetsafe.ops.conformal import alarm_ranks
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Sorted `scores` of the images hashed in `held_out`. The detector saw those in `learned`."""
+    """The alarm rate, and the clean images that it was set on.
+
+    Attributes:
+        rate: The share of clean images that may be flagged.
+        scores: The scores of the held-out images, sorted.
+        held_out: The hashes of those images.
+        learned: The hashes of the images that the rest of the guard was fitted on.
+    """
 
     rate: float
     scores: Tensor
     held_out: Tensor
     learned: Tensor
 
-    @classmethod
-    def measure(
-        cls,
-        classifier: Classifier,
-        detector: Detector,
-        held_out: Distinct,
-        learned: Tensor,
-        rate: float,
-    ) -> Self:
-        values = detector.measure_all(classifier, held_out.images, "Calibrating")
-        return cls(
-            rate, detector.head(values).amax(1).sort().values.cpu(), held_out.hashes, learned
-        )
-
     @cached_property
     def threshold(self) -> float:
+        """An image is flagged exactly when its score is above this."""
         return float(self.scores[-alarm_ranks(self.rate, len(self.scores))])
 
     @cached_property

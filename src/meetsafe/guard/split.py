@@ -1,6 +1,7 @@
 """Dividing clean images between fitting and calibration."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,15 +31,15 @@ def parse_rate(rate: float | str) -> float:
     return value
 
 
-def unseen_by(distinct: Distinct, classifier: Classifier) -> Distinct:
-    """Without what the model or its sentinel is known to have trained on."""
-    why = "trained on, since they look too easy"
-    unseen = distinct.without(classifier.model.trained_on, f"the model {why}")
-    if classifier.sentinel is None or (model := classifier.sentinel.model).trained_on is None:
-        return unseen
-    known = model.trained_on
-    if model.geometry is not None and model.geometry != distinct.images.geometry and len(unseen):
-        at_its_size = replace(unseen.images, geometry=model.geometry)
-        seen = torch.isin(torch.cat([image_hashes(batch) for batch in at_its_size]), known)
-        known = torch.cat([known, unseen.hashes[seen]])
-    return unseen.without(known, f"the sentinel {why}")
+def unseen_by(distinct: Distinct, classifiers: Sequence[Classifier]) -> Distinct:
+    """Leave out the images that the model or a sentinel is known to have trained on."""
+    for place, model in enumerate(each.model for each in classifiers):
+        if (known := model.trained_on) is None:
+            continue
+        if place and model.geometry and model.geometry != distinct.images.geometry and distinct:
+            at_its_size = replace(distinct.images, geometry=model.geometry)
+            seen = torch.isin(torch.cat([image_hashes(batch) for batch in at_its_size]), known)
+            known = torch.cat([known, distinct.hashes[seen]])
+        whose = "sentinel" if place else "model"
+        distinct = distinct.without(known, f"the {whose} trained on, since they look too easy")
+    return distinct

@@ -1,22 +1,31 @@
 """What a guard says about images."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meetsafe.data.labels import Classes
+from meetsafe.guard.scorer import Scorer, Scores
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """One entry an image. `flagged` is `p_value <= alarm_rate`; a higher score is more suspicious.
+    """A guard's answer, with one entry for each image.
 
-    `signals` holds each signal's own values, and `blame` the index of the one behind a flag.
+    Attributes:
+        label: The class that the model predicts.
+        flagged: Whether the image looks attacked, which is when `p_value <= alarm_rate`.
+        p_value: The share of held-out clean images that score at least as high, counting this one.
+        score: A number that is higher for a more suspicious image.
+        logits: The model's logits, shaped (N, classes).
+        signals: The value of each signal and sentinel, by name.
+        signal_index: For a flagged image, the place in `signals` of the one behind the flag.
     """
 
     label: Tensor
@@ -25,7 +34,17 @@ class Verdict:
     score: Tensor
     logits: Tensor
     signals: dict[str, Tensor]
-    blame: Tensor
+    signal_index: Tensor
+
+    @staticmethod
+    def of(scores: Scores, scorer: Scorer) -> "Verdict":
+        widths, index = Counter(scorer.names), scores.flagged.long()
+        blocks = scores.values.split(list(widths.values()), 1)
+        signals = {name: block.squeeze(1) for name, block in zip(widths, blocks, strict=True)}
+        if scores.flagged.any():
+            column = scorer.most_unusual(scores.values.to(scorer.classifier.device)).cpu()
+            index = torch.repeat_interleave(torch.tensor(list(widths.values())))[column]
+        return Verdict(*scores[:5], signals, index)
 
     def __len__(self) -> int:
         return len(self.label)
@@ -37,32 +56,23 @@ class Verdict:
     def fired(self) -> list[str | None]:
         """The signal behind each flag, and None for an image that passed."""
         names = list(self.signals)
-        pairs = zip(self.blame.tolist(), self.flagged.tolist(), strict=True)
+        pairs = zip(self.signal_index.tolist(), self.flagged.tolist(), strict=True)
         return [names[index] if flagged else None for index, flagged in pairs]
 
     def rows(self, classes: Classes) -> Iterator[Row]:
-        """Plain values, as `scan` writes them."""
+        """Yield a dictionary of plain values for each image, as `scan` writes them."""
         columns = (self.label, self.flagged, self.p_value, self.score)
         for *values, signal in zip(*(c.tolist() for c in columns), self.fired, strict=True):
             row = dict(zip(("label", "flagged", "p_value", "score"), values, strict=True))
             row["signal"] = signal
             yield row | {"class_name": classes.name(row["label"])} if classes.names else row
 
-    def cloned(self) -> "Verdict":
-        return _merged([self], lambda tensors: tensors[0].clone())
-
-    def overruled(self, rows: Tensor, other: "Verdict") -> "Verdict":
-        """With the other's entries at these rows."""
-        return _merged([self, other], lambda pair: pair[0].index_put((rows,), pair[1]))
-
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
+        """Concatenate verdicts on this device."""
         if len(parts) == 1 and parts[0].label.device == torch.device(device):
             return parts[0]
-        return _merged(parts, lambda tensors: torch.cat(tensors).to(device))
-
-
-def _merged(parts: Sequence[Verdict], merge: Callable[[list[Tensor]], Tensor]) -> Verdict:
-    signals = {name: merge([p.signals[name] for p in parts]) for name in parts[0].signals}
-    names = ("label", "flagged", "p_value", "score", "logits", "blame")
-    return Verdict(signals=signals, **{n: merge([getattr(p, n) for p in parts]) for n in names})
+        signals = {n: torch.cat([p.signals[n] for p in parts]).to(device) for n in parts[0].signals}
+        names = [each.name for each in fields(Verdict) if each.name != "signals"]
+        columns = {name: torch.cat([getattr(p, name) for p in parts]).to(device) for name in names}
+        return Verdict(signals=signals, **columns)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.architectures import Blueprint
 from meetsafe.models.user_code import Neighbours
+from meetsafe.ops.resampling import resampled
 
 ANY_BATCH = 2**31
 
@@ -42,3 +44,24 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         # The folder is unpickled first, because the module's classes may be defined in it.
         return {"neighbours": self.neighbours} | vars(self)
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """Return the module's input. It is always a copy, since a module may change it in place."""
+        if self.takes is not None:
+            images = resampled(images, self.takes)
+        if self.mean is None and self.std is None:
+            return images.clone()
+        mean, std = (
+            images.new_tensor(values).view(-1, 1, 1)
+            for values in (self.mean or (0.0,), self.std or (1.0,))
+        )
+        return (images - mean) / std
+
+    def one_batch(self, images: Tensor) -> Tensor:
+        """Cut or pad the images to a batch size that the module takes."""
+        fewest, most = self.batch_limits
+        if torch.compiler.is_exporting() or fewest <= len(images) <= most:
+            return images
+        if len(images) > most:
+            return images[:most]
+        return torch.cat([images, images[:1].expand(fewest - len(images), -1, -1, -1)])

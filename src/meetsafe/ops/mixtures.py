@@ -17,7 +17,7 @@ class Gaussians(NamedTuple):
     means: Tensor
     precision_roots: Tensor
 
-    def surprise(self, points: Tensor) -> Tensor:
+    def negative_log_density(self, points: Tensor) -> Tensor:
         """The negative log-density of (N, D) points."""
         offsets = (points[:, None] - self.means)[:, :, None]
         distances = (offsets @ self.precision_roots).square().sum((2, 3))

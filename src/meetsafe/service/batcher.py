@@ -16,7 +16,8 @@ from torch import Tensor
 
 from meetsafe.data.images import MOST_DECODERS
 from meetsafe.data.sources import Uploads
-from meetsafe.guard.core import Guard
+from meetsafe.guard.core import Guard, judge_of
+from meetsafe.guard.scanning import batch_rows
 from meetsafe.guard.verdict import Row
 from meetsafe.service.fair_queue import FairQueue
 from meetsafe.service.intake import File
@@ -66,6 +67,7 @@ class Batcher:
 
     def __init__(self, guard: Guard, on_judged: Callable[[list[Row]], None]) -> None:
         self._guard, self._on_judged = guard, on_judged
+        self._classifier = judge_of(guard).scorer.classifier
         self._to_decode: FairQueue[_Image] = FairQueue()
         self._to_judge: FairQueue[_Image] = FairQueue()
 
@@ -104,7 +106,7 @@ class Batcher:
         loop, budget = asyncio.get_running_loop(), float(MIN_BATCH_COST)
         while True:
             batch = [await self._to_judge.get()]
-            cost, most = batch[0].cost, self._guard.classifier.batch_size
+            cost, most = batch[0].cost, self._classifier.batch_size
             while not self._to_judge.empty() and cost < budget and len(batch) < most:
                 batch.append(await self._to_judge.get())
                 cost += batch[-1].cost
@@ -122,8 +124,10 @@ class Batcher:
                     image.answer.set_result(row)
 
     def _decode(self, image: _Image) -> Tensor | str:
-        (batch,) = self._guard.classifier.images(_Images([image])).batches()
+        (batch,) = self._classifier.images(_Images([image])).batches()
         return batch.errors.get(0) or batch.pixels[0]
 
     def _judge(self, batch: list[_Image]) -> list[Row]:
-        return list(chain(*self._guard.rows(self._guard.classifier.images(_Images(batch)))))
+        return list(
+            chain(*batch_rows(judge_of(self._guard), self._classifier.images(_Images(batch))))
+        )

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from meetsafe.guard.core import Guard
+from meetsafe.guard.core import Guard, judge_of
 from meetsafe.guard.drift import Drift
 from meetsafe.guard.verdict import Row
 
@@ -19,7 +19,8 @@ log = logging.getLogger("meetsafe")
 
 class Monitor:
     def __init__(self, guard: Guard, open_requests: Callable[[], float]) -> None:
-        self.drift, self.registry = Drift(guard.calibration), CollectorRegistry()
+        scorer = judge_of(guard).scorer
+        self.drift, self.registry = Drift(scorer.calibration), CollectorRegistry()
         ProcessCollector(registry=self.registry)
 
         def metric(kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
@@ -34,7 +35,7 @@ class Monitor:
         metric(Gauge, "open_requests", "Requests in the queue.").set_function(open_requests)
         for outcome in OUTCOMES:
             self._images.labels(outcome)
-        for name in guard.detector.names:
+        for name in scorer.names:
             drifted.labels(name).set_function(partial(self._has_drifted, name))
 
     def _has_drifted(self, signal: str) -> bool:

@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from meetsafe.support.feedback import first_line
 
@@ -186,52 +186,3 @@ def read_file(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, T
     if metadata.get("checksum") != _checksum(header, tensors):
         raise ValueError(f"{path}: damaged: its contents do not match its checksum")
     return json.loads(header), tensors
-
-
-class Part(nn.Module):
-    """A module that is rebuilt from its `kind`, its `settings` and its buffers.
-
-    `settings` names the attributes that the constructor takes back. Fitted tensors are buffers;
-    `fitted` names them, and they start empty because their shapes depend on the data.
-    """
-
-    kind: ClassVar[str]
-    settings: ClassVar[tuple[str, ...]] = ()
-    fitted: ClassVar[tuple[str, ...]] = ()
-    _kinds: ClassVar[dict[str, type["Part"]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
-            Part._kinds[cls.kind] = cls
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name in self.fitted:
-            self.register_buffer(name, torch.empty(0))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Files keep one memory layout, and a product in another would round differently.
-        super().__setattr__(name, value.contiguous() if name in self.fitted else value)
-
-    def describe(self) -> dict[str, Any]:
-        # An inherited kind would come back as the parent class.
-        if "kind" not in vars(type(self)):
-            raise ValueError(f"{type(self).__name__} needs a `kind` of its own to be saved")
-        return {"kind": self.kind, **{name: getattr(self, name) for name in self.settings}}
-
-    @classmethod
-    def rebuild(cls, description: Mapping[str, Any]) -> Self:
-        settings = dict(description)
-        part = cls._kinds.get(kind := settings.pop("kind"))
-        if part is None or not issubclass(part, cls):
-            raise ValueError(
-                f"it uses {kind!r}, which is unknown here; load its plugin, or upgrade"
-            )
-        return part(**settings)
-
-
-def restore_buffers(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> None:
-    """Like `load_state_dict`, but each buffer takes its stored shape and type."""
-    for path, owner in module.named_modules(prefix=prefix):
-        for name, _ in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(owner, name, tensors[f"{path}.{name}"])

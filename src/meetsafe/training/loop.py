@@ -97,11 +97,11 @@ class Logits(nn.Module):
     def __init__(self, base: Classifier, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.classifier = base.variant(Classifier, replace(base.model, module=network))
+        self.classifier = replace(base, model=replace(base.model, module=network))
 
     def forward(self, images: Tensor) -> Tensor:
         # Not every model takes channels-last input.
-        return self.classifier.bare_logits(images.contiguous())
+        return self.classifier.forward(images.contiguous())
 
 
 class RecipeTrainer(Trainer):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from meetsafe.models.checkpoints import Checkpoint
-from meetsafe.models.classifier.tuned import has_bfloat16
+from meetsafe.models.classifier.tuning import has_bfloat16
 
 
 class Trainer(ABC):

@@ -67,7 +67,7 @@ class Augmented(Attack):
 
     def search(self, task: Task) -> Tensor:
         clean, budget = task.clean, task.budget
-        stride = self.step_size or min(1.0, TOTAL_DISTANCE / self.steps)
+        step_size = self.step_size or min(1.0, TOTAL_DISTANCE / self.steps)
         is_warped = self.degrees or self.scale or self.shift or self.mirror
         warps = iter(
             random_warps(task, self.steps, self.degrees, self.shift, self.scale, self.mirror)
@@ -90,7 +90,7 @@ class Augmented(Attack):
 
         if self.grid == 1:
             last = projected_ascent(
-                gradient_at, clean, budget, self.steps, step_size=stride, momentum=self.momentum
+                gradient_at, clean, budget, self.steps, step_size=step_size, momentum=self.momentum
             )
         else:
             zero = clean[..., :: self.grid, :: self.grid] * 0
@@ -98,7 +98,7 @@ class Augmented(Attack):
             growth = math.sqrt(clean.numel() / zero.numel()) if budget.norm == "l2" else 1.0
             coarse = replace(budget, eps=budget.eps / growth)
             last = images_of(
-                ascend_change(gradient_at, zero, coarse, self.steps, stride, self.momentum)
+                ascend_change(gradient_at, zero, coarse, self.steps, step_size, self.momentum)
             )
         return budget.filled(last, clean)
 

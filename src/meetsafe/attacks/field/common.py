@@ -71,7 +71,7 @@ def random_warps(
 
 def gain(task: Task, response: Response) -> Tensor:
     """The logit margin by which the model is fooled. On a guard, its alarms count too."""
-    return task.gain(response) if task.guarded else task.lead(response.logits)
+    return task.goal.gain(response) if task.guarded else task.goal.margin(response.logits)
 
 
 def gradient_through(
@@ -123,7 +123,7 @@ class Strongest:
         self.merit = task.clean.new_full((len(task),), -torch.inf)
 
     def offer(self, images: Tensor, response: Response) -> None:
-        merit = gain(self.task, response) + WIN_BONUS * self.task.won(response)
+        merit = gain(self.task, response) + WIN_BONUS * self.task.goal.won(response)
         better = merit > self.merit
         self.images = torch.where(per_image(better), images, self.images)
         self.merit = torch.where(better, merit, self.merit)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.field.augmented import Augmented
 from meetsafe.attacks.field.common import Prepared
-from meetsafe.attacks.objective import Copies, Unguarded
+from meetsafe.attacks.objective import Unguarded
 from meetsafe.attacks.task import Task
 from meetsafe.models.classifier import Classifier
 from meetsafe.models.classifier.setup import checked
@@ -41,7 +41,7 @@ class Transfer(Augmented):
         if first is None:
             return self
         source = Unguarded(self._loaded(first.objective.classifier))
-        return Prepared(partial(self._search_on, source, Copies(source)))
+        return Prepared(partial(self._search_on, source))
 
     def search(self, task: Task) -> Tensor:
         return self.prepared([task]).search(task)
@@ -63,14 +63,14 @@ class Transfer(Augmented):
             raise ValueError(f"the source is on {source.device}; move it to {victim.device}")
         return source
 
-    def _search_on(self, source: Unguarded, copies: Copies, task: Task) -> Tensor:
+    def _search_on(self, source: Unguarded, task: Task) -> Tensor:
         own, other = source.classifier.classes.count, task.objective.classifier.classes.count
-        if own != other and task.targets is not None:
+        if own != other and task.goal.targets is not None:
             raise ValueError(
                 f"the source has {own} classes and the model {other}, so it cannot aim at a "
                 "target; leave the target out, or give a source with the same classes"
             )
-        task = replace(task.unguarded(), objective=source, copies=task.copies and copies)
+        task = task.against(source)
         if own != other:
-            task = replace(task, labels=task.respond(task.clean).logits.argmax(1))
+            task = task.with_goal(labels=task.respond(task.clean).logits.argmax(1))
         return super().search(task)

@@ -50,7 +50,9 @@ class Learned(Attack):
         )
         if not drawn:
             return self
-        pool = _joined(drawn, like=_joined(drawn[: self.batch], like=drawn[0]).as_searched())
+        pool = _joined(
+            drawn, like=_joined(drawn[: self.batch], like=drawn[0]).as_known_to_attacker()
+        )
         order = torch.rand(self.steps, len(pool), generator=pool.generator).argsort(1)
         batches = (pool[rows] for rows in order[:, : self.batch].to(pool.clean.device))
         return Prepared(self.learn(pool, batches))
@@ -60,12 +62,12 @@ class Learned(Attack):
 
 
 def _joined(tasks: list[Task], like: Task) -> Task:
-    targets = [task.targets for task in tasks if task.targets is not None]
+    targets = [task.goal.targets for task in tasks if task.goal.targets is not None]
+    labels = torch.cat([task.goal.labels for task in tasks])
     return replace(
         like,
         clean=torch.cat([task.clean for task in tasks]),
-        labels=torch.cat([task.labels for task in tasks]),
-        targets=torch.cat(targets) if targets else None,
+        goal=replace(like.goal, labels=labels, targets=torch.cat(targets) if targets else None),
     )
 
 

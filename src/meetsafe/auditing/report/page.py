@@ -24,7 +24,7 @@ def _png(pixels: Tensor) -> str:
 def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
     """For each attack shown, the first image that it fooled the model on and that is not taken."""
     named, taken = {o.trial.name: o for o in findings.rows}, set()
-    classes, signals = findings.guard.classifier.classes, findings.guard.detector.names
+    classes, signals = findings.guard.classes, list(findings.clean.signals)
     for outcome in map(named.__getitem__, GALLERY):
         rows = [
             row for row in range(len(outcome.images)) if outcome.fooled[row] and row not in taken
@@ -39,7 +39,7 @@ def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
                 "name": PurePath(findings.names[row]).name,
                 "was": classes.name(int(findings.labels[row])),
                 "now": classes.name(int(outcome.label[row])),
-                "fired": signals[outcome.blame[row]] if outcome.flagged[row] else None,
+                "fired": signals[outcome.signal_index[row]] if outcome.flagged[row] else None,
                 "gain": gain,
                 "clean": _png(findings.originals[row]),
                 "attacked": _png(outcome.images[row]),

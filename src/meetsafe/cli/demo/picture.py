@@ -28,4 +28,4 @@ def save_picture(guard: Guard, rows: Mapping[str, Tensor], path: Path) -> None:
             axis.set_title(CLASS_NAMES[label], fontsize=9)
             text = f"flagged: {fired}" if fired else "passed"
             axis.set_xlabel(text, color=FLAGGED if fired else PASSED, fontsize=8)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, metadata={"Software": "MeetSafe"})

@@ -6,10 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from meetsafe.api import attack, audit, fit
+from meetsafe.api.attacking import attack, audit
+from meetsafe.api.guarding import fit
 from meetsafe.cli.demo.picture import save_picture
 from meetsafe.models.assets import CLASS_NAMES, SENTINEL, fashion_mnist, model
 from meetsafe.models.model import Model
+from meetsafe.support.storage import check_replaceable
 
 FITTED, ATTACKED, PICTURED = 3000, 120, 8
 PURSUED, PURSUIT_STEPS, AUDITED = 40, 40, 20
@@ -23,6 +25,8 @@ def _share(hits: Tensor) -> str:
 
 
 def run(folder: Path) -> Iterator[str]:
+    check_replaceable(folder / "report.html", "HTML report")
+    check_replaceable(folder / "verdicts.png", "demo picture")
     images, labels = fashion_mnist()
     classifier = Model(model(), class_names=CLASS_NAMES)
     yield f"1. Fitting a guard on {FITTED:,} clean Fashion-MNIST images (Zalando SE, MIT licence)."

@@ -1,60 +1,83 @@
-"""What every head is."""
+"""The base classes of heads, which turn signal values into a score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from meetsafe.support.storage import Part
+from meetsafe.support.parts import Part
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Signal values that a head may learn from, each shaped (images, columns).
+
+    Attributes:
+        names: The name of each column.
+        clean: The values of clean images.
+        attacked: Measures FGSM versions of those images.
+        noisy: Measures some of those images with one grey level of noise added.
+        seed: The seed for any random choice.
+    """
+
+    names: Sequence[str]
+    clean: Tensor
+    attacked: Callable[[], Tensor]
+    noisy: Callable[[], Tensor]
+    seed: int = 0
 
 
 class Head(Part):
-    """Scores float64 signal values, shaped (N, columns).
+    """Turns float64 signal values, shaped (N, columns), into one or more alarms for each image.
 
-    `forward` gives one or more columns, and the score is their maximum: an attack must push down
-    each of them. With fewer than `refit_images` new images, recalibration leaves the head as it is.
+    The score is the largest alarm, so an attack must push down each of them.
+
+    Attributes:
+        refit_images: With fewer new images than this, recalibration leaves the head as it is.
+        overfits: Whether the images that it was fitted on get lower scores than others do.
     """
 
     refit_images = 250
-    supervised = False
-    tolerant = False
-    # How its columns divide what a sentinel leaves of the alarm rate; by default, equally.
-    portions: Sequence[float] = ()
+    overfits = True
 
-    def aim_at(self, rate: float) -> None:
-        """Learn of the alarm rate that the next `fit` is for. Most heads serve any rate."""
-
-    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
-        """`attacked` has the values of FGSM images if `supervised`, of clean ones with faint noise
-        if `tolerant`, and else none."""
+    def fit(self, samples: Samples) -> None:
         raise NotImplementedError
 
     def forward(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def blame(self, values: Tensor) -> Tensor:
-        """Each image's most unusual column."""
+    def most_unusual(self, values: Tensor, alarm: Tensor) -> Tensor:
+        """Return the column that does most to raise each image's given alarm."""
         raise NotImplementedError
+
+    def alarm_names(self, names: Sequence[str]) -> list[str]:
+        """Name each alarm, given the name of each column."""
+        return ["+".join(dict.fromkeys(names))]
 
 
 class StandardisingHead(Head):
-    """A head that works on values in clean standard deviations."""
+    """A head that works on standardised values. A `supervised` one also learns from FGSM."""
 
     fitted: ClassVar[tuple[str, ...]] = ("centre", "spread")
+    supervised = False
     centre: Tensor
     spread: Tensor
 
-    def fit(self, values: Tensor, attacked: Tensor, seed: int) -> None:
-        spread, self.centre = torch.std_mean(values, 0)
+    def fit(self, samples: Samples) -> None:
+        spread, self.centre = torch.std_mean(samples.clean, 0)
         self.spread = torch.where(spread > 0, spread, 1.0)
-        is_attacked = torch.arange(len(values) + len(attacked)) >= len(values)
-        self.learn(self.standardised(torch.cat([values, attacked])), is_attacked, seed)
+        values = samples.clean
+        if self.supervised:
+            values = torch.cat([values, samples.attacked()])
+        is_attacked = torch.arange(len(values)) >= len(samples.clean)
+        self.learn(self.standardised(values), is_attacked, samples.seed)
 
     def learn(self, points: Tensor, is_attacked: Tensor, seed: int) -> None:
         raise NotImplementedError
 
-    def blame(self, values: Tensor) -> Tensor:
+    def most_unusual(self, values: Tensor, alarm: Tensor) -> Tensor:
         return self.standardised(values).abs().argmax(1)
 
     def standardised(self, values: Tensor) -> Tensor:

@@ -26,4 +26,4 @@ class Mixture(StandardisingHead):
 
     def forward(self, values: Tensor) -> Tensor:
         gaussians = Gaussians(self.log_weights, self.means, self.precision_roots)
-        return gaussians.surprise(self.standardised(values))[:, None]
+        return gaussians.negative_log_density(self.standardised(values))[:, None]

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from meetsafe.bayes import is_bayesian
 from meetsafe.bayes.layers import check_choices
 from meetsafe.data.hashes import image_hashes
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.detection.signals.class_references import REDUCTIONS, ClassReferences
+from meetsafe.detection.signals.hidden_units import layer_names
 from meetsafe.detection.signals.keyed import Key
 from meetsafe.detection.signals.passes import NONE, OWN, Feature, Passes, plan_passes
-from meetsafe.models.classifier import Classifier, Trace
-from meetsafe.models.classifier.identity import revision
+from meetsafe.models.classifier import EXACT, Classifier, Trace
 from meetsafe.ops.distances import DISTANCES
 from meetsafe.support.registry import check_choice
 
@@ -23,14 +24,12 @@ CONV, EARLY, AUTO = "conv", "early", "auto"
 MAX_PASSES = 1000
 
 
-def _feature(name: str | Sequence[str], classifier: Classifier) -> Feature:
-    """From a user's name for it, or from the layer and pooling that a guard file holds."""
-    if not isinstance(name, str):
-        return Feature(*name)
-    if name == CONV and name not in classifier.layers:
-        return Feature(classifier.last_map(), "max")
-    is_early = name == EARLY and name not in classifier.layers
-    return Feature(classifier.blocks()[0] if is_early else name)
+def _feature(name: str, classifier: Classifier) -> Feature:
+    """Resolve "conv", "early" or a layer's name."""
+    if name == CONV and name not in classifier.description.layers:
+        return Feature(classifier.description.last_feature_map, "max")
+    is_early = name == EARLY and name not in classifier.description.layers
+    return Feature(classifier.description.blocks[0] if is_early else name)
 
 
 class BayesDistance(Signal):
@@ -44,14 +43,15 @@ class BayesDistance(Signal):
     memorises = True
     settings = (
         *("features", "bayesian", "posterior", "spread", "passes", "components"),
-        *("references", "distance", "reduce", "taps"),
+        *("references", "distance", "reduce"),
     )
+    learned = ("chosen_features", "chosen_bayesian", "taps")
     fitted = ("secret",)
     secret: Tensor
 
     def __init__(
         self,
-        features: Sequence[str | Sequence[str]],
+        features: Sequence[str],
         bayesian: str | Sequence[str],
         posterior: str,
         spread: float,
@@ -60,7 +60,6 @@ class BayesDistance(Signal):
         references: int,
         distance: str,
         reduce: str,
-        taps: Sequence[str] = (),
         key: str = "",
     ) -> None:
         super().__init__()
@@ -69,15 +68,17 @@ class BayesDistance(Signal):
         check_choice("reduce", reduce, REDUCTIONS)
         if passes > MAX_PASSES:
             raise ValueError(f"passes must be at most {MAX_PASSES:,}, not {passes:,}")
-        self.features, self.taps = list(features), list(taps)
-        self.bayesian = bayesian if isinstance(bayesian, str) else list(bayesian)
+        self.features = list(features)
+        self.bayesian = bayesian if isinstance(bayesian, str) else layer_names(bayesian)
+        self.chosen_features: Sequence[Sequence[str]] = ()
+        self.chosen_bayesian, self.taps = self.bayesian, list[str]()
         self.posterior, self.spread, self.passes = posterior, spread, passes
         self.components, self.references = components, references
         self.distance, self.reduce = distance, reduce
         self.clean = nn.ModuleList(ClassReferences() for _ in features)
         self._phrase, self._guesses = key, False
         # Shared with copies that guess the key.
-        self._plans: dict[int, Passes] = {}
+        self._plans: dict[object, Passes] = {}
 
     @property
     def width(self) -> int:
@@ -96,23 +97,23 @@ class BayesDistance(Signal):
         other._guesses = True
         return other
 
-    def fit(self, lesson: Lesson) -> None:
-        classifier = lesson.classifier
+    def fit(self, fitting: FittingSet) -> None:
+        classifier = fitting.classifier
         if self.bayesian == AUTO:
-            self.bayesian = OWN if is_bayesian(classifier.module) else "last"
+            self.chosen_bayesian = OWN if is_bayesian(classifier.module) else "last"
         if self.bayesian == OWN and not is_bayesian(classifier.module):
             raise ValueError("bayesian=own needs a model with Bayesian layers")
-        self.features = [_feature(each, classifier) for each in self.features]
+        self.chosen_features = [_feature(each, classifier) for each in self.features]
         self._plans.clear()
         plan = self._plan(classifier)
-        self.taps, key = list(plan.taps), self._first_key(lesson)
+        self.taps, key = list(plan.taps), self._first_key(fitting)
         self.secret = torch.tensor(list(key.secret), dtype=torch.uint8, device=classifier.device)
         # The paper's code gives a reference image half the passes, and more would not be kept.
         kept = self.references * classifier.classes.count
-        passes = max(1, min(self.passes // 2, -(-kept // len(lesson.images))))
+        passes = max(1, min(self.passes // 2, -(-kept // len(fitting.images))))
         found = [
             (trace.label, *plan.read(images, trace, key, passes))
-            for images, trace in lesson.traces(self.taps)
+            for images, trace in fitting.traces(self.taps)
         ]
         labels, *columns = (
             torch.cat(parts, parts[0].ndim // 2) for parts in zip(*found, strict=True)
@@ -137,20 +138,20 @@ class BayesDistance(Signal):
     def per_feature(self) -> list[ClassReferences]:
         return [each for each in self.clean if isinstance(each, ClassReferences)]
 
-    def _first_key(self, lesson: Lesson) -> Key:
+    def _first_key(self, fitting: FittingSet) -> Key:
         """From the user's phrase, or else from the seed and images that no attacker should have."""
         if self._phrase:
             return Key.derived(self._phrase.encode())
-        hashes = (image_hashes(batch).numpy().tobytes() for batch in lesson.images)
-        return Key.derived(str(lesson.classifier.seed).encode(), b"".join(hashes))
+        hashes = (image_hashes(batch).numpy().tobytes() for batch in fitting.images)
+        return Key.derived(str(fitting.classifier.seed).encode(), b"".join(hashes))
 
     def _plan(self, classifier: Classifier) -> Passes:
-        # From the exact model, since a search's tuned copy has other weights.
-        original = classifier.original
-        if (current := revision(original)) not in self._plans:
+        # The copy is made again when the model moves to another device or type.
+        weight = next(classifier.module.parameters(), torch.empty(0))
+        if (place := (weight.device, weight.dtype)) not in self._plans:
             self._plans.clear()
-            features = [_feature(each, original) for each in self.features]
-            self._plans[current] = plan_passes(
-                original, features, self.bayesian, posterior=self.posterior, spread=self.spread
-            )
-        return self._plans[current]
+            features = [Feature(*each) for each in self.chosen_features]
+            conversion = {"posterior": self.posterior, "spread": self.spread}
+            exact = classifier.run_with(EXACT)
+            self._plans[place] = plan_passes(exact, features, self.chosen_bayesian, **conversion)
+        return self._plans[place]

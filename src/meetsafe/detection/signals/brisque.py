@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.detection.signals.lrd import Reachability
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.brisque import FEATURES, brisque_features
@@ -32,8 +33,8 @@ class BrisqueReachability(Reachability):
     def layers(self) -> tuple[str, ...]:
         return ()
 
-    def choose_layer(self, lesson: Lesson) -> None:
-        self.layer = "brisque"
+    def choose_layer(self, fitting: FittingSet) -> None:
+        self.chosen_layer = "brisque"
 
     def all_units(self, images: Tensor, trace: Trace) -> Tensor:
         return brisque_features(images)

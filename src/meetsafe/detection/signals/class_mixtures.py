@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.hidden_units import HiddenUnits
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.mixtures import Gaussians, fit_gaussians
@@ -33,12 +33,12 @@ class ClassMixtures(HiddenUnits):
         super().__init__(**units)
         self.components = components
 
-    def fit(self, lesson: Lesson) -> None:
-        points, classes = self.choose_units(lesson)
-        has_own = classes.bincount(minlength=lesson.classifier.classes.count) >= FEWEST_IMAGES
+    def fit(self, fitting: FittingSet) -> None:
+        points, classes = self.choose_units(fitting)
+        has_own = classes.bincount(minlength=fitting.classifier.classes.count) >= FEWEST_IMAGES
         self.mixture_of = has_own.cumsum(0) * has_own
         groups = [points, *(points[classes == index] for index in has_own.nonzero()[:, 0])]
-        columns = zip(*(self._fit_one(g, lesson.classifier.seed) for g in groups), strict=True)
+        columns = zip(*(self._fit_one(g, fitting.classifier.seed) for g in groups), strict=True)
         self.log_weights, self.means, self.precision_roots, self.thresholds = map(
             torch.stack, columns
         )
@@ -46,7 +46,7 @@ class ClassMixtures(HiddenUnits):
     def _fit_one(self, points: Tensor, seed: int) -> tuple[Tensor, ...]:
         split = round(THRESHOLD_SHARE * len(points))
         found = fit_gaussians(points[split:], self.components, seed, RIDGE)
-        threshold = found.surprise(points[:split]).quantile(THRESHOLD_QUANTILE)
+        threshold = found.negative_log_density(points[:split]).quantile(THRESHOLD_QUANTILE)
         # Repeats with no weight bring every mixture to one size.
         places = torch.arange(self.components, device=points.device)
         padded = Gaussians(*(part[places % len(part)] for part in found))
@@ -56,6 +56,6 @@ class ClassMixtures(HiddenUnits):
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         own = self.mixture_of[trace.label]
         gaussians = Gaussians(self.log_weights[own], self.means[own], self.precision_roots[own])
-        return (gaussians.surprise(self.standardised(images, trace)) - self.thresholds[own])[
-            :, None
-        ]
+        return (
+            gaussians.negative_log_density(self.standardised(images, trace)) - self.thresholds[own]
+        )[:, None]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meetsafe.ops.distances import DISTANCES
 from meetsafe.ops.principal import principal_directions
-from meetsafe.support.storage import Part
+from meetsafe.support.parts import Part
 
 REDUCTIONS = ("mean", "min", "median")
 # Classes with fewer clean images share one set of references.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.hidden_units import OneLayer
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.principal import principal_directions
@@ -26,19 +26,21 @@ class Extremes(OneLayer):
     def width(self) -> int:
         return 2 * len(self.whitener)
 
-    def fit(self, lesson: Lesson) -> None:
-        self.choose_layer(lesson)
-        maps = (trace.features[self.layer] for _, trace in lesson.traces(self.layers))
+    def fit(self, fitting: FittingSet) -> None:
+        self.choose_layer(fitting)
+        maps = (trace.features[self.chosen_layer] for _, trace in fitting.traces(self.layers))
         found = principal_directions(
             # An odd stride does not keep to one column of an even-sized map.
             each[..., :: each.shape[2] // MAX_POSITIONS | 1].mT.flatten(0, 1)
             for each in maps
         )
         if len(found.variances) == 0:
-            raise ValueError(f"layer {self.layer!r} is constant on these images; name another")
+            raise ValueError(
+                f"layer {self.chosen_layer!r} is constant on these images; name another"
+            )
         kept = found.variances > SMALLEST_VARIANCE * found.variances[-1]
         self.centre, self.whitener = found.mean, found.whitener[kept][-MAX_COMPONENTS:]
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        coefficients = self.whitener @ (trace.features[self.layer] - self.centre[:, None])
+        coefficients = self.whitener @ (trace.features[self.chosen_layer] - self.centre[:, None])
         return torch.cat([coefficients.amin(2), coefficients.amax(2)], 1)

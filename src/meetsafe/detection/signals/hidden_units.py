@@ -6,19 +6,25 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Trace
 from meetsafe.ops.utility import best_units, layer_utility
 
-Layers = str | Sequence[str]
+Layers = str | int | Sequence[str | int]
 
 
-def layer_utilities(lesson: Lesson, layers: Sequence[str]) -> dict[str, float]:
+def layer_names(layers: Layers) -> list[str]:
+    """Return one layer's name or several as a list. A Sequential's layers are named by number."""
+    return [str(name) for name in ([layers] if isinstance(layers, str | int | float) else layers)]
+
+
+def layer_utilities(fitting: FittingSet, layers: Sequence[str]) -> dict[str, float]:
     """Equation 5 for each layer. Its ratio is the same for sums as for means."""
     sums = [dict.fromkeys(layers, torch.zeros(())) for _ in range(2)]
-    for pair in lesson.pairs:
+    for pair in fitting.pairs:
         for totals, images in zip(sums, pair, strict=True):
-            for name, output in lesson.classifier.trace(images, layers).features.items():
+            for name, output in fitting.classifier.trace(images, layers).features.items():
                 totals[name] = totals[name] + output.sum(0).double()
     return {name: layer_utility(sums[0][name], sums[1][name]) for name in layers}
 
@@ -27,21 +33,21 @@ class OneLayer(Signal):
     """A signal on the `layer` named, or the best of several; by default, of the model's blocks."""
 
     settings: ClassVar[tuple[str, ...]] = ("layer",)
+    learned = ("chosen_layer",)
 
     def __init__(self, layer: Layers = ()) -> None:
         super().__init__()
-        self.candidates = [str(layer)] if isinstance(layer, str | int | float) else list(layer)
-        self.layer = self.candidates[0] if self.candidates else ""
+        self.layer, self.chosen_layer = layer_names(layer), ""
 
     @property
     def layers(self) -> tuple[str, ...]:
-        return (self.layer,)
+        return (self.chosen_layer,)
 
-    def choose_layer(self, lesson: Lesson) -> None:
-        candidates = self.candidates or lesson.classifier.blocks()
+    def choose_layer(self, fitting: FittingSet) -> None:
+        candidates = self.layer or fitting.classifier.description.blocks
         if len(candidates) > 1:
-            candidates = sorted(candidates, key=layer_utilities(lesson, candidates).__getitem__)
-        self.layer = candidates[-1]
+            candidates = sorted(candidates, key=layer_utilities(fitting, candidates).__getitem__)
+        self.chosen_layer = candidates[-1]
 
 
 class HiddenUnits(OneLayer):
@@ -63,22 +69,24 @@ class HiddenUnits(OneLayer):
         super().__init__(layer)
         self.units, self.pool, self.pooled = units, pool, pooled
 
-    def choose_units(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        """Fit the choice; return the lesson's images' standardised units and predicted classes."""
-        classifier = lesson.classifier
-        self.choose_layer(lesson)
+    def choose_units(self, fitting: FittingSet) -> tuple[Tensor, Tensor]:
+        """Fit the choice; return the images' standardised units and predicted classes."""
+        classifier = fitting.classifier
+        self.choose_layer(fitting)
 
         def measure(images: Tensor) -> Tensor:
             return self.all_units(images, classifier.trace(images, self.layers))
 
-        drawn = torch.randperm(measure(classifier.probe()).shape[1], generator=lesson.generator)
+        drawn = torch.randperm(measure(classifier.probe()).shape[1], generator=fitting.generator)
         pool = drawn[: self.pool].to(classifier.device)
-        self.chosen = pool[best_units(*lesson.paired(lambda x: measure(x)[:, pool]), self.units)]
+        self.chosen = pool[best_units(*fitting.paired(lambda x: measure(x)[:, pool]), self.units)]
         if len(self.chosen) == 0:
-            raise ValueError(f"layer {self.layer!r} is constant on these images; name another")
+            raise ValueError(
+                f"layer {self.chosen_layer!r} is constant on these images; name another"
+            )
         parts = [
             (self.all_units(images, trace)[:, self.chosen], trace.label)
-            for images, trace in lesson.traces(self.layers)
+            for images, trace in fitting.traces(self.layers)
         ]
         clean, labels = (torch.cat(column) for column in zip(*parts, strict=True))
         self.spread, self.centre = torch.std_mean(clean.double(), 0)
@@ -88,7 +96,7 @@ class HiddenUnits(OneLayer):
         return (self.all_units(images, trace)[:, self.chosen] - self.centre) / self.spread
 
     def all_units(self, images: Tensor, trace: Trace) -> Tensor:
-        features = trace.features[self.layer]
+        features = trace.features[self.chosen_layer]
         return features.mean(2) if self.pooled else features.flatten(1)
 
 
@@ -103,7 +111,7 @@ class Neighbourhood(HiddenUnits):
         super().__init__(**units)
         self.neighbours = neighbours
 
-    def fit(self, lesson: Lesson) -> None:
-        if len(lesson.images) <= self.neighbours:
+    def fit(self, fitting: FittingSet) -> None:
+        if len(fitting.images) <= self.neighbours:
             raise ValueError(f"{self.neighbours} neighbours need more clean images; add some")
-        self.references, _ = self.choose_units(lesson)
+        self.references, _ = self.choose_units(fitting)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.noise import Noise, patch_rows
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.gradients import gradient_of
@@ -22,13 +22,13 @@ WHITE = 0.1
 LARGE_SIDE, LARGE_STRIDE = 96, 3
 
 
-def _gradients(lesson: Lesson, count: int) -> Iterator[Tensor]:
+def _gradients(fitting: FittingSet, count: int) -> Iterator[Tensor]:
     """Of clean images' margins, each of length 1, or else 0."""
-    for batch in lesson.images[:count].tracked("Taking gradients"):
-        leaf = batch.to(lesson.classifier.device).clone().requires_grad_()
+    for batch in fitting.images[:count].tracked("Taking gradients"):
+        leaf = batch.to(fitting.classifier.device).clone().requires_grad_()
         try:
             with torch.enable_grad():
-                trace = lesson.classifier.trace(leaf)
+                trace = fitting.classifier.trace(leaf)
                 gradient = gradient_of(margin(trace.logits, trace.label), leaf)
         except RuntimeError:  # A model need not be differentiable to be guarded.
             gradient = torch.zeros_like(batch, device=leaf.device)
@@ -45,9 +45,9 @@ class Imprint(Noise):
     kind = "imprint"
     names = ("imprint",)
 
-    def fit(self, lesson: Lesson) -> None:
-        if min(lesson.images.geometry.shape[1:]) <= LARGE_SIDE:
-            super().fit(lesson)
+    def fit(self, fitting: FittingSet) -> None:
+        if min(fitting.images.geometry.shape[1:]) <= LARGE_SIDE:
+            super().fit(fitting)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         if len(self.filters) == 0:
@@ -57,10 +57,10 @@ class Imprint(Noise):
     def patch_side(self, channels: int, image_side: int) -> int:
         return max(2, min(PATCH, image_side // 2, math.isqrt(PATCH_VALUES // channels)))
 
-    def quiet_directions(self, clean: Principal, lesson: Lesson, side: int) -> Tensor:
-        pixels = math.prod(lesson.images.geometry.shape[1:])
+    def quiet_directions(self, clean: Principal, fitting: FittingSet, side: int) -> Tensor:
+        pixels = math.prod(fitting.images.geometry.shape[1:])
         count = min(MOST_GRADIENTS, max(FEWEST_GRADIENTS, GRADIENT_PIXELS // pixels))
-        rows = patch_rows(_gradients(lesson, count), count, side)
+        rows = patch_rows(_gradients(fitting, count), count, side)
         products = sum((each.T @ each for each in rows), clean.mean.new_zeros(()))
         shape = (products / products.diagonal().mean()).nan_to_num(0.0)
         shape.diagonal().add_(WHITE)

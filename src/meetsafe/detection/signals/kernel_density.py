@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.hidden_units import HiddenUnits
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.neighbours import squared_distances
@@ -31,8 +31,8 @@ class KernelDensity(HiddenUnits):
     classes: Tensor
     bandwidth: Tensor
 
-    def fit(self, lesson: Lesson) -> None:
-        self.references, self.classes = points, classes = self.choose_units(lesson)
+    def fit(self, fitting: FittingSet) -> None:
+        self.references, self.classes = points, classes = self.choose_units(fitting)
         split = math.ceil(HELD_OUT_SHARE * len(points))
         distances = squared_distances(points[:split], points[split:])
         same_class = classes[:split, None] == classes[split:]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.lrd import Reachability
 from meetsafe.ops.neighbours import outlier_factor, reference_densities
 
@@ -16,8 +16,8 @@ class OutlierFactor(Reachability):
     fitted = (*Reachability.fitted, "densities")
     densities: Tensor
 
-    def fit(self, lesson: Lesson) -> None:
-        super().fit(lesson)
+    def fit(self, fitting: FittingSet) -> None:
+        super().fit(fitting)
         self.densities = torch.stack(
             [
                 reference_densities(self.references[:, mask], k_distance, self.neighbours)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.hidden_units import Neighbourhood
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.neighbours import k_distances, mean_reachability
@@ -33,9 +33,9 @@ class Reachability(Neighbourhood):
         super().__init__(neighbours, **units)
         self.bags = bags
 
-    def fit(self, lesson: Lesson) -> None:
-        super().fit(lesson)
-        masks = draw_bags(self.references.shape[1], self.bags, lesson.generator)
+    def fit(self, fitting: FittingSet) -> None:
+        super().fit(fitting)
+        masks = draw_bags(self.references.shape[1], self.bags, fitting.generator)
         self.masks = masks.to(self.references.device)
         self.k_distances = torch.stack(
             [k_distances(self.references[:, mask], self.neighbours) for mask in self.masks]

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.neighbours import squared_distances
 
@@ -21,8 +22,8 @@ class Mahalanobis(Signal):
     whitener: Tensor
     means: Tensor
 
-    def fit(self, lesson: Lesson) -> None:
-        logits = torch.cat([trace.logits for _, trace in lesson.traces(())]).double()
+    def fit(self, fitting: FittingSet) -> None:
+        logits = torch.cat([trace.logits for _, trace in fitting.traces(())]).double()
         _, classes, sizes = logits.argmax(1).unique(return_inverse=True, return_counts=True)
         means = logits.new_zeros(len(sizes), logits.shape[1]).index_add_(0, classes, logits)
         means /= sizes[:, None]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.principal import Principal, patches, principal_directions
 from meetsafe.ops.squeezers import LEVELS
@@ -44,8 +45,8 @@ class Noise(Signal):
     filters: Tensor
     slope: Tensor
 
-    def fit(self, lesson: Lesson) -> None:
-        images, device = lesson.images[:SAMPLE], lesson.classifier.device
+    def fit(self, fitting: FittingSet) -> None:
+        images, device = fitting.images[:SAMPLE], fitting.classifier.device
         channels, height, width = images.geometry.shape
         if min(height, width) <= PATCH:
             raise ValueError(f"the noise signal needs images larger than {PATCH}x{PATCH}")
@@ -55,7 +56,7 @@ class Noise(Signal):
         if len(clean.directions) == 0:
             raise ValueError("each clean image is one flat colour; give real ones")
         middle = clean.directions[len(clean.directions) * 2 // 3]
-        filters = torch.cat([self.quiet_directions(clean, lesson, side), middle[None]])
+        filters = torch.cat([self.quiet_directions(clean, fitting, side), middle[None]])
         self.filters = (LEVELS * filters).view(-1, channels, side, side).float()
         covariance = torch.cat([self._floor_and_detail(b.to(device)) for b in images]).T.cov()
         self.slope = (covariance[0, 1] / covariance[1, 1]).nan_to_num(0.0).clamp(0, 1)
@@ -63,7 +64,7 @@ class Noise(Signal):
     def patch_side(self, channels: int, image_side: int) -> int:
         return PATCH
 
-    def quiet_directions(self, clean: Principal, lesson: Lesson, side: int) -> Tensor:
+    def quiet_directions(self, clean: Principal, fitting: FittingSet, side: int) -> Tensor:
         """Rows whose squared lengths add up to 1."""
         return clean.directions[:1]
 

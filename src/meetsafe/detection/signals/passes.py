@@ -12,8 +12,10 @@ from meetsafe.bayes.layers import bayesian_layers
 from meetsafe.bayes.noise import shared_noise
 from meetsafe.bayes.sampling import sign_between
 from meetsafe.detection.signals.keyed import Key
-from meetsafe.models.classifier import Classifier, Trace
+from meetsafe.models.classifier import Classifier, Execution, Trace
 from meetsafe.models.classifier.layers import INPUT, LOGITS
+from meetsafe.ops.closeness import agree
+from meetsafe.ops.layout import CHANNELS_LAST_BATCH
 
 NONE, OWN = "none", "own"
 POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "mean": torch.mean}
@@ -63,15 +65,19 @@ class HeadPasses(Passes):
 
 
 class WholePasses(Passes):
+    """Earlier layers draw too, so each pass runs the whole Bayesian copy."""
+
     def __init__(self, features: Sequence[Feature], copy: Classifier) -> None:
         super().__init__(features)
-        self.copy, self.taps = copy, ()
+        self.copy, self.taps, self.channels_last = copy, (), _takes_channels_last(copy)
 
     def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
         picks, parts = key.picks(images, count), []
         for draw in picks.unique().tolist():
             own = images[picks[draw // 2] == draw]
-            outputs = self.copy.drawn(own, self.layers, key.generator(draw))
+            quick = self.channels_last and len(own) >= CHANNELS_LAST_BATCH
+            execution = Execution(channels_last=quick, generator=key.generator(draw))
+            outputs = self.copy.run_with(execution).trace(own, self.layers).features
             parts.append([feature.of(outputs) for feature in self.features])
         # The parts came in the order of their draws.
         places = picks.flatten().argsort(stable=True).argsort().view(picks.shape)
@@ -97,17 +103,29 @@ def plan_passes(
             return HeadPasses(features, head, feed, sign)
     if layers != OWN:
         module = convert(module, layers, **conversion).requires_grad_(False)
-    copy = classifier.variant(Classifier, replace(classifier.model, module=module))
-    # Found out on the original: the copy's own passes would differ by their draws.
-    copy.takes_channels_last = classifier.takes_channels_last
+    copy = replace(classifier, model=replace(classifier.model, module=module))
     return WholePasses(features, copy)
+
+
+@torch.no_grad()
+def _takes_channels_last(classifier: Classifier) -> bool:
+    """Whether the model gives the same answer for input in the faster memory layout."""
+    plain, quick = (
+        classifier.run_with(Execution(channels_last=each, generator=torch.Generator()))
+        for each in (False, True)
+    )
+    try:
+        return agree(plain(plain.probe()), quick(plain.probe()), 1e-3)
+    except RuntimeError:  # `.view` on a feature map fails in that layout.
+        return False
 
 
 def _head(classifier: Classifier) -> tuple[str, int]:
     """What feeds the last dense layer, and the sign that makes its output the logits, or else 0."""
-    if (feed := classifier.head_input()) == LOGITS:
+    if (feed := classifier.description.head_input) == LOGITS:
         return feed, 0
     name = feed.removesuffix(INPUT)
     with torch.no_grad():
-        found = classifier.drawn(classifier.probe(), [name, LOGITS], torch.Generator())
+        single_pass = classifier.run_with(Execution(generator=torch.Generator()))
+        found = single_pass.trace(classifier.probe(), [name, LOGITS]).features
     return feed, sign_between(found[name][..., 0], found[LOGITS][..., 0])

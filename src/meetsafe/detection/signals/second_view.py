@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.margins import margin
 from meetsafe.ops.views import VIEWS, raise_contrast
@@ -26,34 +27,36 @@ class SecondView(Signal):
     kind = "second-view"
     names = ("view-margin", "view-drop")
     tolerates_rounding = True
-    settings = ("view", "contrast")
+    settings = ("view",)
+    learned = ("chosen_view", "contrast")
 
-    def __init__(self, view: str = "", contrast: bool = False) -> None:
+    def __init__(self, view: str = "") -> None:
         super().__init__()
         if view:
             check_choice("view", view, VIEWS)
-        self.view, self.contrast = view, contrast
+        self.view, self.chosen_view, self.contrast = view, view, False
 
-    def fit(self, lesson: Lesson) -> None:
-        self.contrast = lesson.is_line_art
-        classifier = lesson.classifier
+    def fit(self, fitting: FittingSet) -> None:
+        self.contrast = fitting.is_line_art
+        classifier = fitting.classifier.run_with(fitting.fast)
         if self.view == SHRINKING and not _takes_smaller(classifier):
             raise ValueError(f"the view {SHRINKING} needs a model that takes smaller images too")
         if self.view:
             return
         is_large = min(classifier.geometry.shape[1:]) >= SHRINKABLE
         shrinks = is_large and _takes_smaller(classifier)
-        images = lesson.images[: LARGE_SAMPLE if is_large else SAMPLE]
+        images = fitting.images[: LARGE_SAMPLE if is_large else SAMPLE]
         kept = {name: 0.0 for name in VIEWS if shrinks or name != SHRINKING}
         for batch in images.tracked("Choosing a view"):
-            label = classifier.quick_logits(batch).argmax(1)
+            label = classifier(batch).argmax(1)
             for name in kept:
-                seen = classifier.quick_logits(VIEWS[name](batch)).argmax(1)
+                seen = classifier(VIEWS[name](batch)).argmax(1)
                 kept[name] += int((seen == label).sum()) / len(images)
-        self.view = next(v for v in kept if kept[v] >= max(kept.values()) - TOLERATED_LOSS)
+        enough = max(kept.values()) - TOLERATED_LOSS
+        self.chosen_view = next(name for name in kept if kept[name] >= enough)
 
     def views(self, images: Tensor) -> list[Tensor]:
-        return [VIEWS[self.view](raise_contrast(images) if self.contrast else images)]
+        return [VIEWS[self.chosen_view](raise_contrast(images) if self.contrast else images)]
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         second = margin(self.view_logits(images, trace, classifier)[0], trace.label)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.squeezers import median_2x2, reduce_bits
 
@@ -18,16 +19,17 @@ class Squeezing(Signal):
     names = ("squeezing",)
     tolerates_rounding = True
     settings = ("bits",)
+    learned = ("chosen_bits",)
 
     def __init__(self, bits: int = 0) -> None:
         super().__init__()
-        self.bits = bits
+        self.bits = self.chosen_bits = bits
 
-    def fit(self, lesson: Lesson) -> None:
-        self.bits = self.bits or (1 if lesson.is_line_art else 5)
+    def fit(self, fitting: FittingSet) -> None:
+        self.chosen_bits = self.bits or (1 if fitting.is_line_art else 5)
 
     def views(self, images: Tensor) -> list[Tensor]:
-        return [reduce_bits(images, self.bits), median_2x2(images)]
+        return [reduce_bits(images, self.chosen_bits), median_2x2(images)]
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         original = trace.logits.softmax(1)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.models.classifier.layers import LOGITS
 
@@ -19,26 +20,24 @@ class Uncertainty(Signal):
 
     kind = "uncertainty"
     names = ("uncertainty",)
-    settings = ("layer",)
+    learned = ("chosen_layer",)
     fitted = ("changes", "sign")
     changes: Tensor
     sign: Tensor
 
-    def __init__(self, layer: str = LOGITS) -> None:
-        super().__init__()
-        self.layer = layer
+    chosen_layer = LOGITS
 
     @property
     def layers(self) -> tuple[str, ...]:
-        return (self.layer,)
+        return (self.chosen_layer,)
 
-    def fit(self, lesson: Lesson) -> None:
-        classifier = lesson.classifier
-        self.layer = classifier.head_input()
+    def fit(self, fitting: FittingSet) -> None:
+        classifier = fitting.classifier
+        self.chosen_layer = classifier.description.head_input
         trace = classifier.trace(classifier.probe(), self.layers)
-        features = trace.features[self.layer].flatten(1)
+        features = trace.features[self.chosen_layer].flatten(1)
         # Dropout doubles a feature or zeroes it: a change of plus or minus itself.
-        kept = torch.randint(2, (PASSES, features.shape[1]), generator=lesson.generator)
+        kept = torch.randint(2, (PASSES, features.shape[1]), generator=fitting.generator)
         self.changes = (2.0 * kept - 1).to(features.device)
         # A model trained on reverse cross-entropy negates what the layer gives.
         agreement = (
@@ -47,13 +46,14 @@ class Uncertainty(Signal):
         self.sign = torch.where(agreement < 0, -1.0, 1.0)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        changed = trace.features[self.layer].flatten(1)[:, None] * self.changes
+        changed = trace.features[self.chosen_layer].flatten(1)[:, None] * self.changes
         passes = trace.logits[:, None] + self.sign * self._through_head(changed, classifier)
         return passes.double().softmax(2).var(1, correction=0).sum(1, keepdim=True)
 
     def _through_head(self, features: Tensor, classifier: Classifier) -> Tensor:
-        if self.layer == LOGITS:
+        if self.chosen_layer == LOGITS:
             return features
-        weight = classifier.module.get_parameter(f"{classifier.layers[self.layer].path}.weight")
+        path = classifier.description.layers[self.chosen_layer].path
+        weight = classifier.module.get_parameter(f"{path}.weight")
         outputs = features @ weight.detach().float().T
         return outputs if len(weight) > 1 else torch.cat([0 * outputs, outputs], -1)

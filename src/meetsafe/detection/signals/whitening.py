@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from meetsafe.detection.signals.base import Lesson, Signal
+from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.principal import patches, principal_directions
 from meetsafe.ops.utility import best_units
@@ -47,12 +48,12 @@ class Whitening(Signal):
         super().__init__()
         self.directions, self.pool, self.literal = directions, pool, literal
 
-    def fit(self, lesson: Lesson) -> None:
-        shape, tiles = crop_for(lesson.classifier.geometry.shape, len(lesson.images))
-        batches = lesson.images[: max(1, MAX_SAMPLES // tiles)].tracked("Whitening")
+    def fit(self, fitting: FittingSet) -> None:
+        shape, tiles = crop_for(fitting.classifier.geometry.shape, len(fitting.images))
+        batches = fitting.images[: max(1, MAX_SAMPLES // tiles)].tracked("Whitening")
         found = principal_directions(
             (
-                patches(batch.to(lesson.classifier.device), shape[1:], shape[1:])
+                patches(batch.to(fitting.classifier.device), shape[1:], shape[1:])
                 for batch in batches
             ),
             centred=not self.literal,
@@ -62,7 +63,7 @@ class Whitening(Signal):
             self.projection = found.directions[-self.directions :]
         else:
             self.projection = found.whitener[: self.pool]
-            chosen = best_units(*lesson.paired(self._coordinates), self.directions)
+            chosen = best_units(*fitting.paired(self._coordinates), self.directions)
             self.projection = self.projection[chosen]
         if len(self.projection) < 2:
             raise ValueError("the clean images vary too little to whiten; give more varied ones")

@@ -1,11 +1,14 @@
 """Telling one model from another."""
 
 import hashlib
+from functools import lru_cache
 
+import torch
 from torch import Tensor, nn
 
-from meetsafe.models.classifier.core import Classifier
 from meetsafe.support.storage import tensor_digest
+
+SMALL_TENSOR = 4096
 
 
 def fingerprint(module: nn.Module) -> str:
@@ -24,22 +27,37 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def fingerprints(classifier: Classifier) -> list[str]:
-    """Of the model, and of its sentinel if it has one."""
-    return [fingerprint(member.module) for member in classifier.members]
+@torch.no_grad()
+def checksum(network: nn.Module) -> bytes:
+    """Return bytes that change when any weight does, at a fraction of a fingerprint's cost.
 
-
-def revision(classifier: Classifier) -> int:
-    """A cheap number that changes when weights are replaced or updated in place."""
-    # `parameters()` builds a name for each, which costs as much as a small model's pass.
-    modules, marks = [member.module for member in classifier.members], []
-    seen = set(modules)
+    It reads every weight. PyTorch's version counters would be cheaper, but they miss fused
+    optimisers, `.data` and NumPy views. A move to another device or type may change it too.
+    """
+    # `parameters()` builds a name for each tensor, which costs as much as a small model's pass.
+    modules, seen, parts = [network], {network}, []
     for module in modules:
         for child in module._modules.values():
             if child is not None and child not in seen:
                 seen.add(child)
                 modules.append(child)
         for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                marks += [tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version]
-    return hash(tuple(marks))
+            if tensor is not None and tensor.is_floating_point():
+                parts.append(_row_sums(tensor))
+    sums = torch.cat([part.to(parts[0].device) for part in parts] or [torch.empty(0)])
+    return sums.cpu().view(torch.uint8).numpy().tobytes()
+
+
+def _row_sums(tensor: Tensor) -> Tensor:
+    """Weigh the entries of each row unevenly, so that swapping two of them shows too."""
+    if tensor.ndim < 2 or tensor.numel() <= SMALL_TENSOR:
+        return tensor.flatten()
+    if tensor.ndim == 4 and not tensor.is_contiguous():
+        tensor = tensor.permute(0, 2, 3, 1)  # Channels-last weights then need no copy.
+    rows = tensor.reshape(-1, tensor.shape[-1]) if len(tensor) == 1 else tensor.flatten(1)
+    return rows.float().mv(_uneven_weights(rows.shape[1], rows.device))
+
+
+@lru_cache(256)
+def _uneven_weights(length: int, device: torch.device) -> Tensor:
+    return (1 + torch.rand(length, generator=torch.Generator().manual_seed(0))).to(device)

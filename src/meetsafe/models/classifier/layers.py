@@ -78,11 +78,12 @@ def _width(module: nn.Module) -> tuple[int, bool] | None:
     return (module.normalized_shape[-1], True) if isinstance(module, nn.LayerNorm) else None
 
 
-def survey(model: nn.Module, run: Callable[[], object], count: int) -> dict[str, Layer]:
-    """Every layer with a row an image, in order of finishing, while `run` passes `count` images.
+@contextmanager
+def survey(model: nn.Module, count: int) -> Iterator[dict[str, Layer]]:
+    """Record the layers that run while `count` images pass, in the order in which they finish.
 
-    A module's last call has its plain name; earlier ones are `name#1`, `name#2` and so on. What
-    goes into a dense layer is `name:input`.
+    The dictionary is filled when the block ends. A module's last call has its plain name;
+    earlier calls are `name#1`, `name#2` and so on. The input of a dense layer is `name:input`.
     """
     layers: list[Layer] = []
     latest_width = (0, False)
@@ -101,18 +102,16 @@ def survey(model: nn.Module, run: Callable[[], object], count: int) -> dict[str,
             layers.append(Layer(path, call, tuple(output.shape[1:]), last))
 
     paths = [p for p, m in model.named_modules() if p and not isinstance(m, torch.jit.ScriptModule)]
+    named: dict[str, Layer] = {}
     with watching(model, paths, seen):
-        run()
+        yield named
     final = {layer.path: layer.call for layer in layers}
-    return {
-        layer.path
-        + f"#{layer.call}" * (layer.call < final[layer.path])
-        + INPUT * layer.is_input: layer
-        for layer in layers
-    }
+    for layer in layers:
+        call = f"#{layer.call}" if layer.call < final[layer.path] else ""
+        named[layer.path + call + INPUT * layer.is_input] = layer
 
 
-def blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
+def main_blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
     """The model's main stages, first to last: its large modules, less the containers."""
     layers = {name: layer for name, layer in layers.items() if not layer.is_input}
     paths = [layer.path for layer in layers.values()]
@@ -131,8 +130,8 @@ def blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
     # Among real blocks, a lone activation or dropout adds nothing.
     built = [name for name in names[1:] if inside[layers[name].path]]
     names = names[:1] + built if len(built) > 1 else names
-    stride = -(-len(names) // MAX_BLOCKS)
-    return names[::-stride][::-1] if names else [LOGITS]
+    step = -(-len(names) // MAX_BLOCKS)
+    return names[::-step][::-1] if names else [LOGITS]
 
 
 def unknown_layer(name: str, layers: Mapping[str, Layer], suggested: Iterable[str]) -> ValueError:

@@ -1,16 +1,17 @@
-"""Convolutions that keep their weights as oneDNN wants them for a few images.
+"""Convolutions whose weights are stored in the layout that oneDNN uses for small batches.
 
 PyTorch otherwise rearranges them on every call, which is much of the time for a single image.
 These are the operators that its own compiler uses. They give no gradients.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 
-from meetsafe.models.classifier.core import Classifier, agree
+from meetsafe.ops.closeness import agree
 
 # The best arrangement depends on the input's shape, and a wrong one is far slower than none.
 MOST_IMAGES, SHAPES_KEPT = 3, 2
@@ -35,25 +36,24 @@ class PackedConv:
         return output
 
 
-def pack_convolutions(copy: Classifier) -> None:
-    """Pack a tuned copy in place, or leave it as it is if its answers would change."""
-    if copy.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+def pack_convolutions(module: nn.Module, run: Callable[[Tensor], Tensor], probe: Tensor) -> None:
+    """Pack a private module in place, unless that changes what `run` gives for the probe."""
+    if not torch.backends.mkldnn.is_available():
         return
     convolutions = [
         layer
-        for layer in copy.module.modules()
+        for layer in module.modules()
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros"
         # A hook may set the weights anew on each call.
         if not (
             isinstance(layer.padding, str) or layer._forward_pre_hooks or "forward" in vars(layer)
         )
     ]
-    probe = copy.probe()[:1]
-    before = copy(probe)
+    before = run(probe)
     with suppress(Exception):  # Another release, processor or model may not take them.
         for layer in convolutions:
             vars(layer)["forward"] = PackedConv(layer)
-        if agree(before, copy(probe), TOLERANCE):
+        if agree(before, run(probe), TOLERANCE):
             return
     for layer in convolutions:
         vars(layer).pop("forward", None)

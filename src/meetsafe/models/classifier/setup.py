@@ -15,6 +15,7 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import common_shape, height_and_width, sampled_shapes, with_depth
 from meetsafe.data.sources import ArraySource, Source, single_source
 from meetsafe.models.classifier.core import Classifier
+from meetsafe.models.classifier.probing import probed
 from meetsafe.models.classifier.suitability import calls_in, check_suitable
 from meetsafe.models.hubs import timm_geometry
 from meetsafe.models.model import Model
@@ -85,7 +86,7 @@ def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None)
         if values is not None and len(values) not in {1, shape[0]}:
             raise ValueError(f"{name} has {len(values)} values for {shape[0]} channels")
     try:
-        return Classifier(model, geometry, seed=seed, batch_size=batch_size)
+        return probed(Classifier(model, geometry, seed, batch_size))
     except (RuntimeError, AssertionError, TypeError, IndexError) as error:
         raise ValueError(
             f"the model fails on images shaped {shape}: {first_line(error)}. If it takes "
@@ -158,7 +159,8 @@ def wrap_sentinel(
     """A classifier that takes the guarded one's images, and resamples them for this model."""
 
     def taking(own: Geometry) -> Classifier:
-        return checked(replace(loaded, takes=own.shape), guarded.geometry, guarded.seed, None)
+        resampling = replace(loaded, takes=own.shape)
+        return checked(resampling, guarded.geometry, guarded.seed, options.get("batch_size"))
 
     try:
         if isinstance(model, str | os.PathLike):
@@ -195,9 +197,9 @@ def _first_that_works(
         except ValueError as error:
             failures.append(error)
             continue
-        if classifier.form != "logits":
+        if classifier.description.form != "logits":
             warn("the model returns probabilities; logits are recovered from them")
-        if classifier.is_random and not is_bayesian(classifier.module):
+        if classifier.description.is_random and not is_bayesian(classifier.module):
             warn("the model is random in eval mode; its softmax is averaged over seeded passes")
         return classifier
     raise failures[0]

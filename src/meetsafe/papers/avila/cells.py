@@ -12,13 +12,13 @@ from torch import Tensor
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.campaign import Campaign
+from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.objective import Unguarded
 from meetsafe.auditing.runs import Cell
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import ArraySource
-from meetsafe.detection.base import fgsm_copies
 from meetsafe.detection.bayes import bayes
-from meetsafe.detection.signals.base import Lesson
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.bayes_distance import CONV, EARLY, BayesDistance
 from meetsafe.detection.signals.margin import LowMargin
 from meetsafe.detection.signals.passes import NONE, OWN
@@ -88,10 +88,7 @@ class Cells:
         layers = NONE if self.setup.variant == DETERMINISTIC else OWN
         signal = bayes(list(FEATURES.values()), layers, passes=self.scale.passes).signals[0]
         assert isinstance(signal, BayesDistance)
-        attack = partial(fgsm_copies, self.classifier)
-        signal.fit(
-            Lesson(self.classifier, self._images(self.references), attack, torch.Generator())
-        )
+        signal.fit(FittingSet(self.classifier, self._images(self.references), torch.Generator()))
         return signal
 
     def _measure(self, images: Tensor, seed: int) -> Cell:
@@ -112,7 +109,7 @@ class Cells:
         self, attack: Attack, budget: Budget, rows: Tensor, targets: Tensor | None, seed: int
     ) -> Tensor:
         bare, images = Unguarded(self.classifier), self._images(self.clean[rows])
-        campaign = Campaign(attack, bare, images, self.labels[rows], targets, budget, seed, False)
+        campaign = Campaign(attack, bare, images, Goal(self.labels[rows], targets), budget, seed)
         result = campaign.run("cpu")
         return result.images[result.success]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from meetsafe.auditing.metrics import Area, auroc
 from meetsafe.auditing.reliability import Reliability, reliability
 from meetsafe.auditing.runs import Cell
-from meetsafe.detection.heads.tail_maximum import TailMaximum
+from meetsafe.detection.heads.tail_maximum import tail_scale
 from meetsafe.ops.conformal import p_values
 from meetsafe.ops.rates import Rate, rate
 from meetsafe.papers.avila.cells import CLEAN, DISTANCES, FEATURES, HELD_OUT, MARGIN
@@ -83,6 +83,6 @@ class Result:
     def _scores(self, score: str, *image_sets: str) -> list[Tensor]:
         """The calibration scores, then each set's, as a guard would compute them."""
         for_head, held_out = self._values(HELD_OUT, SCORES[score]).tensor_split(2)
-        (head := TailMaximum()).fit(for_head, for_head[:0], 0)
+        zero, unit = tail_scale(for_head)
         values = [held_out, *(self._values(images, SCORES[score]) for images in image_sets)]
-        return [head(each).amax(1) for each in values]
+        return [((each - zero) / unit).amax(1) for each in values]

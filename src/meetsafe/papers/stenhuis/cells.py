@@ -12,16 +12,18 @@ from torch import Tensor
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.campaign import Campaign
+from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.auditing.outcomes import dead_gradients
 from meetsafe.auditing.runs import Cell, Run
-from meetsafe.detection.base import fgsm_copies
+from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.registry import DETECTORS
-from meetsafe.detection.signals.base import Lesson
 from meetsafe.detection.signals.hidden_units import layer_utilities
-from meetsafe.guard.core import Guard
+from meetsafe.guard.core import Guard, judge_of
 from meetsafe.guard.file import Given, read_guard
 from meetsafe.guard.fitting import fit_guard
+from meetsafe.guard.objective import Guarded
+from meetsafe.guard.scorer import Scorer
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.models.classifier import wrap
 from meetsafe.ops.margins import margin
@@ -88,7 +90,9 @@ class Cells:
         budget, count = self.subject.budget, self.scale.white_box
 
         def evade(attack: Attack, seed: int) -> Cell:
-            return self._judge(guard(), self._attack(attack, budget, guard(), count, seed))
+            return self._judge(
+                guard(), self._attack(attack, budget, Guarded(judge_of(guard())), count, seed)
+            )
 
         return {
             name: self._cell(
@@ -108,15 +112,15 @@ class Cells:
         path = self.run.path_for({**self.subject.identity, "guard": entrant.settings()})
         if not path.exists():
             detector, images = entrant.build(self.subject), self.subject.fitting
-            guard = fit_guard(self.classifier, images, None, detector, entrant.detector, ALARM_RATE)
-            guard.save(path)
+            scorer = Scorer(self.classifier, detector)
+            Guard(fit_guard(scorer, images, entrant.detector, ALARM_RATE)).save(path)
         return Guard(read_guard(path, Given(self.classifier.model)))
 
     def _attack(
         self, attack: Attack, budget: Budget, objective: Objective, count: int | None, seed: int
     ) -> Tensor:
         images, labels = self.subject.evaluated[:count], self.subject.labels
-        campaign = Campaign(attack, objective, images, labels, None, budget, seed, exact=False)
+        campaign = Campaign(attack, objective, images, Goal(labels), budget, seed)
         return campaign.run("cpu").images
 
     def _judge_attack(self, guard: Callable[[], Guard], name: str, seed: int) -> Cell:
@@ -124,21 +128,20 @@ class Cells:
 
     def _judge(self, guard: Guard, attacked: Tensor | None) -> Cell:
         images = self.subject.evaluated
-        verdict = guard.verdict(images) if attacked is None else guard(attacked)
+        verdict = judge_of(guard).verdicts(images) if attacked is None else guard(attacked)
         wrong = verdict.label != self.subject.labels[images.rows][: len(verdict)]
         return {"score": verdict.score, "flagged": verdict.flagged, "wrong": wrong}
 
     def _profile(self, seed: int) -> Cell:
         classifier, subject = self.classifier, self.subject
         generator, stage = torch.Generator().manual_seed(seed), subject.last_stage
-        lesson = Lesson(
+        fitting = FittingSet(
             classifier,
             subject.fitting[:PROFILED_IMAGES],
-            partial(fgsm_copies, classifier),
             generator,
         )
-        margins = [margin(trace.logits, trace.label) for _, trace in lesson.traces(())]
-        clean, attacked = lesson.paired(
+        margins = [margin(trace.logits, trace.label) for _, trace in fitting.traces(())]
+        clean, attacked = fitting.paired(
             lambda x: classifier.trace(x, [stage]).features[stage].flatten(1).cpu()
         )
         pool = torch.randperm(clean.shape[1], generator=generator)[:PROFILED_UNITS]
@@ -150,7 +153,7 @@ class Cells:
             "usual_margin": torch.cat(margins).median().cpu(),
             "dead_gradients": dead_gradients(classifier, subject.evaluated, subject.labels),
             "layer_utilities": torch.tensor(
-                list(layer_utilities(lesson, classifier.blocks()).values())
+                list(layer_utilities(fitting, classifier.description.blocks).values())
             ),
             "z_scores": torch.stack(
                 [(each[:, units] - centre) / spread for each in (clean, attacked)]
@@ -168,9 +171,8 @@ def timing(scale: Scale, device: torch.device, channels: int, side: int, seed: i
     classifier, source = wrap(network, images)
     runners: dict[str, Callable[[Tensor], object]] = {"bare": lambda batch: network(batch).cpu()}
     for name in ("meetsafe", "default"):
-        runners[name] = fit_guard(
-            classifier, classifier.images(source), None, DETECTORS.make(name), name, ALARM_RATE
-        )
+        scorer = Scorer(classifier, DETECTORS.make(name))
+        runners[name] = Guard(fit_guard(scorer, classifier.images(source), name, ALARM_RATE))
     batch = images[:TIMED_IMAGES].to(device)
     return {
         name: torch.tensor(

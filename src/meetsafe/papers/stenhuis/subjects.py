@@ -68,7 +68,7 @@ class Subject:
 
     @property
     def last_stage(self) -> str:
-        return [name for name in self.classifier.layers if name.count(".") == 1][-1]
+        return [name for name in self.classifier.description.layers if name.count(".") == 1][-1]
 
 
 class Subjects:
@@ -101,7 +101,7 @@ class Subjects:
         if labels is None:
             raise ValueError(f"the test images of {setup.data} have no labels")
         # Shuffled, since MNIST's test set changes writers half way.
-        unseen = unseen_by(Distinct.of(classifier.images(source), seed), classifier)
+        unseen = unseen_by(Distinct.of(classifier.images(source), seed), [classifier])
         fitting, rest = unseen[: self.scale.fitted], unseen[self.scale.fitted :][: self.scale.clean]
         if len(rest) == 0:
             raise ValueError(f"{setup.data} needs more than {self.scale.fitted:,} test images")

@@ -3,10 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
-from numbers import Real
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.geometry import Geometry
+from meetsafe.sentinels.given import checked_smoothing
 
 # Larger images are shrunk to this many pixels: robust features are coarse.
 MAX_PIXELS = 64 * 64
@@ -25,12 +25,6 @@ def parse_duration(duration: float | str) -> float:
     if not 0 < seconds < math.inf:
         raise ValueError(f"write the time with its unit, as 90s, 20m or 1h30m; got {duration!r}")
     return seconds
-
-
-def checked_smoothing(smoothing: float) -> float:
-    if not isinstance(smoothing, Real) or not 0 <= float(smoothing) < math.inf:
-        raise ValueError(f"smoothing must be a number of at least 0, not {smoothing!r}")
-    return float(smoothing)
 
 
 @dataclass(frozen=True)

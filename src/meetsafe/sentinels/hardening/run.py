@@ -10,8 +10,7 @@ from meetsafe.data.distinct import Distinct
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
 from meetsafe.models.checkpoints import Checkpoint
-from meetsafe.models.classifier import Classifier
-from meetsafe.models.classifier.tuned import tuned
+from meetsafe.models.classifier import Classifier, Execution
 from meetsafe.ops.rates import Rate, describe, rate
 from meetsafe.ops.resampling import resampled
 from meetsafe.sentinels.hardening.adversary import Adversary
@@ -23,6 +22,7 @@ from meetsafe.sentinels.hardening.trainer import (
     affordable_width,
     labels_and_seconds_left,
 )
+from meetsafe.support.randomness import seeded
 from meetsafe.team import Team
 from meetsafe.training import identity
 from meetsafe.training.batches import Batches
@@ -91,7 +91,7 @@ def run_hardening(
     )
     start = identity.resumed(path, facts, team)
     held_out = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(distinct)))
-    quick = teacher if teacher.is_random else tuned(teacher, low_precision=True)
+    quick = teacher.run_with(Execution.for_search(exact=teacher.description.is_random))
     shrunk, training = _at_size(job, teacher.geometry, geometry), distinct.images[held_out:]
     if start is None or start.step < start.steps:
         if start is None:
@@ -135,7 +135,7 @@ def _tested(path: Path, teacher: Classifier, images: ImageSet, job: Hardening) -
     checkpoint = Checkpoint.load(path)
     network = checkpoint.network().to(teacher.device).eval()
     adversary, clean, attacked = Adversary(job.budget, job.smoothing).strongest, [], []
-    with teacher.seeded():
+    with seeded(teacher.seed, teacher.device):
         for batch in images.tracked("Testing"):
             labels = teacher(batch).argmax(1)
             small = resampled(batch.to(teacher.device), checkpoint.geometry.shape)

@@ -7,14 +7,17 @@ import torch
 from helpers import Wrapped, classifier_of, colour_net, smooth_images
 from torch import nn
 
-from meetsafe.models.classifier import tuned as tuning
-from meetsafe.models.classifier.tuned import LowPrecision, Tuned, tuned
+from meetsafe.models.classifier import Execution, tuning
 
 IMAGES = smooth_images(8)
 
 
+def tuned(exact, taps=(), *, low_precision):
+    return exact.run_with(Execution(tuned=True, low_precision=low_precision, taps=taps))
+
+
 def norms_in(classifier):
-    return sum(isinstance(m, nn.BatchNorm2d) for m in classifier.module.modules())
+    return sum(isinstance(m, nn.BatchNorm2d) for m in classifier.copy.module.modules())
 
 
 def test_folding_keeps_logits_and_tapped_features_and_spares_the_original(model, clean):
@@ -57,17 +60,17 @@ def test_bfloat16_gradients_point_the_same_way(model, clean, kind, monkeypatch):
     ours, theirs = (
         torch.autograd.grad(c(leaf)[:, 0].sum(), leaf)[0].flatten(1) for c in (fast, exact)
     )
-    assert isinstance(fast, LowPrecision)
+    assert fast.copy.bfloat16
     assert torch.cosine_similarity(ours, theirs).mean() > 0.95
 
 
 def test_without_the_hardware_precision_stays_full(model, clean, monkeypatch):
     monkeypatch.setattr(tuning, "has_bfloat16", lambda device: False)
-    assert type(tuned(classifier_of(model, clean), low_precision=True)) is Tuned
+    assert not tuned(classifier_of(model, clean), low_precision=True).copy.bfloat16
 
 
 def test_a_model_that_cannot_be_copied_is_searched_as_it_is():
     net = Wrapped(colour_net(), torch.neg)
     net.lock = threading.Lock()
     exact = classifier_of(net, IMAGES)
-    assert tuned(exact, low_precision=True) is exact
+    assert tuned(exact, low_precision=True).copy is None

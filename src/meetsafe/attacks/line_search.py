@@ -6,11 +6,11 @@ from torch import Tensor
 from meetsafe.attacks.budget import per_image
 from meetsafe.attacks.task import Task
 
-FIRST_STRIDE, PRECISION, MAX_TRIES = 0.01, 0.006, 16
+FIRST_GROWTH, PRECISION, MAX_TRIES = 0.01, 0.006, 16
 
 
-def land(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
-    """The shortest multiple of each change that wins on the exact objective once rounded.
+def line_search(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
+    """Return the shortest multiple of each change that wins on the exact objective once rounded.
 
     A search stops a hair past the boundary of a tuned copy, so rounding or the exact model would
     undo most of its wins. Without `shrink`, a change that already wins is kept as it is. Where no
@@ -28,10 +28,10 @@ def land(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
         won = task.confirmed(candidate, searching)
         result[won] = candidate[won]
         winning, losing = scale.where(won, winning), scale.where(searching & ~won, losing)
-        stride = 1 + FIRST_STRIDE * 2**attempt
-        bisected = torch.where(losing > 0, (losing + winning) / 2, winning / stride)
-        scale = torch.where(winning.isinf(), losing * stride, bisected)
-        # A bracket that took long strides to find is narrowed in proportion.
+        growth = 1 + FIRST_GROWTH * 2**attempt
+        bisected = torch.where(losing > 0, (losing + winning) / 2, winning / growth)
+        scale = torch.where(winning.isinf(), losing * growth, bisected)
+        # A bracket that took long steps to find is narrowed in proportion.
         enough = PRECISION + 0.1 * (scale - 1).abs().clamp(max=1)
         searching &= (winning > losing * (1 + enough)) & (shrink | (losing > 0))
     return result

@@ -1,57 +1,31 @@
-"""Faster copies of a model, for searches whose results the exact model will check."""
+"""Making faster copies of a module: batch norms folded, channels last, and bfloat16."""
 
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from meetsafe.models.classifier.core import Classifier, agree, running
-from meetsafe.models.classifier.layers import LOGITS
-from meetsafe.ops.layout import channels_last
+from meetsafe.models.classifier.execution import Execution, TunedCopy
+from meetsafe.models.classifier.packed import pack_convolutions
+from meetsafe.ops.closeness import agree
+from meetsafe.support.randomness import seeded
 
-# Below this many weights, casting costs more than bfloat16 saves.
-MIN_WEIGHTS_FOR_BFLOAT16 = 50_000
+if TYPE_CHECKING:
+    from meetsafe.models.classifier.core import Classifier
+
+# The fewest weights at which bfloat16 pays for its casts in a search, and for its noise in a guard.
+BFLOAT16_SEARCH_WEIGHTS, BFLOAT16_GUARD_WEIGHTS = 50_000, 500_000
 FULL_TOLERANCE, LOW_TOLERANCE = 1e-3, 0.1
 
 
-class Tuned(Classifier):
-    """Runs on channels-last batches. A random model gets fresh draws, a whole batch at a time."""
-
-    draws = 5
-    repeatable = False
-    shares_passes = True
-
-    def normalised(self, images: Tensor) -> Tensor:
-        return channels_last(super().normalised(images))
-
-    def quick_logits(self, images: Tensor) -> Tensor:
-        return self(images)
-
-    @contextmanager
-    def _borrowed(self) -> Iterator[None]:
-        # The copy is always in eval mode.
-        with running:
-            yield
-
-
-class LowPrecision(Tuned):
-    def _scores(self, images: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16):
-            return super()._scores(images)
-
-    def _input_type(self) -> torch.dtype:
-        # The first convolution casts it, after any normalising that the model does itself.
-        return torch.float32
-
-
 class FullPrecisionHead(nn.Module):
-    """bfloat16 logits would come in steps of 0.06, too coarse to find a boundary with."""
+    """Keeps the last layer in float32, since bfloat16 logits come in steps as large as 0.06."""
 
     def __init__(self, head: nn.Linear) -> None:
         super().__init__()
@@ -69,8 +43,8 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def _foldable(classifier: Classifier) -> list[tuple[str, str]]:
-    """Convolutions and the batch norms that follow them, each used once.
+def _foldable(classifier: "Classifier") -> list[tuple[str, str]]:
+    """Find the convolutions that a batch norm follows, where both are used only once.
 
     Hooks find them, so the model need not be traceable. A max pool may stand between the two if
     the norm's scales are positive.
@@ -95,7 +69,8 @@ def _foldable(classifier: Classifier) -> list[tuple[str, str]]:
         for module in names:
             if type(module) in {nn.Conv2d, nn.MaxPool2d, nn.BatchNorm2d}:
                 hooks.enter_context(module.register_forward_hook(seen))
-        classifier.survey_pass()
+        single_pass = Execution(generator=torch.Generator())
+        classifier.run_with(single_pass)(classifier.model.one_batch(classifier.probe()[:1]))
     return [pair for pair in pairs if calls[pair[0]] == calls[pair[1]] == 1]
 
 
@@ -123,56 +98,58 @@ def _lower_precision(module: nn.Module, outputs: int) -> None:
             layer.to(torch.bfloat16)
 
 
-def _copy(exact: Classifier, taps: Collection[str], *, fold: bool, low: bool) -> Classifier:
-    module = copy.deepcopy(exact.module).requires_grad_(False)
+def _copy(exact: "Classifier", taps: Collection[str], *, fold: bool, bfloat16: bool) -> TunedCopy:
+    module, layers = copy.deepcopy(exact.module).requires_grad_(False), exact.description.layers
     for submodule in module.modules():
         submodule.training = False
-    # Folding changes what the convolution, and the pool after it, give.
-    tapped = {exact.layers[name].path for name in taps if name != LOGITS}
+    # Folding changes the output of the convolution, and of a pool after it.
+    tapped = {layers[name].path for name in taps if name in layers}
     pools_tapped = any(isinstance(module.get_submodule(path), nn.MaxPool2d) for path in tapped)
     for conv, norm in _foldable(exact) if fold else ():
         if conv not in tapped and not pools_tapped:
             _fold(module, conv, norm)
-    if low:
-        _lower_precision(module, exact.outputs)
+    if bfloat16:
+        _lower_precision(module, exact.description.outputs)
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)
-    kind = LowPrecision if low else Tuned
-    return exact.variant(kind, replace(exact.model, module=module))
+    return TunedCopy(module, bfloat16)
 
 
-def _settings(exact: Classifier, low_precision: bool) -> Iterator[tuple[bool, bool]]:
-    """Whether to fold and to lower precision, fastest first."""
+def _candidates(exact: "Classifier", execution: Execution) -> Iterator[tuple[bool, bool]]:
+    """Yield whether to fold and whether to use bfloat16, from the fastest to the safest."""
     weights = list(exact.module.parameters())
-    pays = sum(weight.numel() for weight in weights) >= MIN_WEIGHTS_FOR_BFLOAT16
+    fewest = BFLOAT16_GUARD_WEIGHTS if execution.inference_only else BFLOAT16_SEARCH_WEIGHTS
+    pays = execution.low_precision and sum(weight.numel() for weight in weights) >= fewest
     is_float32 = all(weight.dtype == torch.float32 for weight in weights)
-    if low_precision and pays and is_float32 and has_bfloat16(exact.device):
-        yield from [(True, True), (False, True)]
-    yield from [(True, False), (False, False)]
+    # A random model's answers cannot be compared, so it gets only the safest copy.
+    if not exact.description.is_random:
+        if pays and is_float32 and has_bfloat16(exact.device):
+            yield from [(True, True), (False, True)]
+        yield True, False
+    yield False, False
 
 
-def tuned(exact: Classifier, taps: Collection[str] = (), *, low_precision: bool) -> Classifier:
-    """The fastest copy that answers and differentiates as the model does, or the model itself."""
-    fast = _fastest(exact, taps, low_precision)
-    if exact.sentinel is not None:
-        fast = copy.copy(fast)
-        fast.sentinel = _fastest(exact.sentinel, (), low_precision)
-    return fast
-
-
-def _fastest(exact: Classifier, taps: Collection[str], low_precision: bool) -> Classifier:
-    probe = exact.probe()
-    for fold, low in _settings(exact, low_precision):
+@torch.inference_mode(False)
+@torch.no_grad()
+def fastest_copy(exact: "Classifier", execution: Execution) -> TunedCopy | None:
+    """Return the fastest copy that answers as the model does, or None if there is none."""
+    probe, is_random = exact.probe(), exact.description.is_random
+    # Judging must be repeatable, and a copy of such a model is not.
+    if execution.inference_only and (is_random or exact.description.batch_dependent):
+        return None
+    for fold, bfloat16 in _candidates(exact, execution):
         try:
-            candidate = _copy(exact, taps, fold=fold, low=low)
-            with torch.enable_grad(), exact.seeded():
-                logits = candidate(probe.clone().requires_grad_())
-                logits.sum().backward()
+            tuned = _copy(exact, execution.taps, fold=fold, bfloat16=bfloat16)
+            candidate = replace(exact, copy=tuned)
+            with torch.enable_grad(), seeded(exact.seed, exact.device):
+                logits = candidate(probe.clone().requires_grad_(not execution.inference_only))
+                if not execution.inference_only:
+                    logits.sum().backward()
         except Exception:  # Any of it may be beyond a user's module; a slower copy still works.
             continue
-        tolerance = LOW_TOLERANCE if low else FULL_TOLERANCE
-        # A random model's answers cannot be compared, so it gets the safest copy.
-        if (not fold and not low) if exact.is_random else agree(exact(probe), logits, tolerance):
-            return candidate
-    return exact
+        if is_random or agree(exact(probe), logits, LOW_TOLERANCE if bfloat16 else FULL_TOLERANCE):
+            if execution.inference_only and exact.device.type == "cpu":
+                pack_convolutions(tuned.module, candidate, probe[:1])
+            return tuned
+    return None

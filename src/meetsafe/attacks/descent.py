@@ -1,4 +1,4 @@
-"""The searches that `adaptive` is made of. Each leaves an image at its first confirmed win."""
+"""The gradient search that `adaptive` is made of, with its losses and its step rules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,48 +12,46 @@ from torch.nn import functional as F
 from meetsafe.attacks.adam import Adam
 from meetsafe.attacks.base import Best, cosine
 from meetsafe.attacks.budget import per_image, unit_length
+from meetsafe.attacks.losses import ALARM_HINGE
 from meetsafe.attacks.objective import Response
-from meetsafe.attacks.task import ALARM_HINGE, Task
+from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
 
 # An exact check costs several steps, so wins are gathered and checked every so often.
 CHECK_EVERY = 5
-LAST_STRIDE_SHARE, FULL_STEPS = 0.05, 50
+LAST_STEP_SIZE_SHARE, FULL_STEPS = 0.05, 50
 # Well under a grey level.
 TIE_BREAK = 1e-3
 
-# From a response that is differentiable in the leaf: what to raise, and which way to go.
+# A rule takes a response that is differentiable in the leaf, and gives a gain and a direction.
 Rule = Callable[[Task, Response, Tensor], tuple[Tensor, Tensor]]
 
 
 def cross_entropy(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-    gain = task.log_odds(response.logits)
+    gain = task.goal.log_odds(response.logits)
     return gain, gradient_of(gain, leaf)
 
 
 @dataclass(frozen=True)
 class Hinge:
+    """The goal's hinge, with `weight` on all alarms and `robust_weight` more on robust sentinels'.
+
+    A robust network's gradients are faint, so the other alarms would otherwise drown them.
+    """
+
     weight: float = 1.0
+    robust_weight: float = 0.0
 
     def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-        gain = task.hinge(response, self.weight)
+        gain = task.goal.hinge(response, self.weight)
+        if response.robust_alarms is not None:
+            gain = gain - self.robust_weight * (response.robust_alarms + ALARM_HINGE).relu().sum(1)
         return gain, gradient_of(gain, leaf)
 
 
 @dataclass(frozen=True)
-class SentinelFirst:
-    """The hinge, with the last alarm weighted: a robust network's gradients are faint."""
-
-    weight: float
-
-    def __call__(self, task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-        gain = task.hinge(response) - self.weight * (response.alarms[:, -1] + ALARM_HINGE).relu()
-        return gain, gradient_of(gain, leaf)
-
-
-@dataclass(frozen=True)
-class SparingFlats:
-    """The rule, but leave this share of each image untouched: its flattest, outermost pixels.
+class SkipFlatRegions:
+    """Follow another rule, but leave the flattest and outermost `share` of each image untouched.
 
     A noise floor jumps at the first faint step into a flat region, so no gradient leads out again.
     """
@@ -73,14 +71,14 @@ class SparingFlats:
 
 def selective(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
     """Work only on the goal that is not met (Bryniarski et al. 2021)."""
-    unfooled, alarmed = task.shortfalls(response)
+    unfooled, alarmed = task.goal.shortfalls(response)
     return -unfooled - alarmed, gradient_of(-unfooled.where(unfooled > 0, alarmed), leaf)
 
 
 def orthogonal(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
     """As `selective`, less the part of the step that would change the other goal."""
-    unfooled, alarmed = task.shortfalls(response)
-    to_fool = gradient_of(task.lead(response.logits), leaf, keep_graph=True)
+    unfooled, alarmed = task.goal.shortfalls(response)
+    to_fool = gradient_of(task.goal.margin(response.logits), leaf, keep_graph=True)
     to_pass = gradient_of(-alarmed.where(alarmed > 0, response.alarms.amax(1)), leaf)
     first = per_image(unfooled > 0)
     wanted, other = to_fool.where(first, to_pass), unit_length(to_pass.where(first, to_fool))
@@ -95,39 +93,39 @@ class Stepper(Protocol):
 
 
 class SmoothStepper:
-    """Averaged steps with a decaying stride, given as a share of the budget.
+    """Averaged steps with a decaying step size, given as a share of the budget.
 
     Signed steps fill the whole budget with noise, which is just what detectors look for.
     """
 
-    def __init__(self, task: Task, start: Tensor, steps: int, stride: float) -> None:
+    def __init__(self, task: Task, start: Tensor, steps: int, step_size: float) -> None:
         self.budget, self.steps, self.adam = task.budget, steps, Adam(start)
         # However few the steps, they can cross the whole budget.
-        self.stride = stride * max(1, FULL_STEPS / steps)
+        self.step_size = step_size * max(1, FULL_STEPS / steps)
 
     def keep(self, rows: Tensor) -> None:
         self.adam.keep(rows)
 
     def step(self, point: Tensor, clean: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
-        decay = cosine(1, LAST_STRIDE_SHARE, self.adam.taken / self.steps)
+        decay = cosine(1, LAST_STEP_SIZE_SHARE, self.adam.taken / self.steps)
         direction = self.adam.direction(unit_length(gradient))
         if self.budget.norm == "l2":
             # Adam would weigh all pixels alike, which wastes an l2 budget.
             direction = unit_length(self.adam.mean)
-        ahead = point.add(direction, alpha=self.budget.eps * self.stride * decay)
+        ahead = point.add(direction, alpha=self.budget.eps * self.step_size * decay)
         return self.budget.project(ahead, clean)
 
 
 MakeStepper = Callable[[Task, Tensor, int], Stepper]
-FINE, USUAL, COARSE = (partial(SmoothStepper, stride=share) for share in (0.015, 0.05, 0.2))
+FINE, USUAL, COARSE = (partial(SmoothStepper, step_size=share) for share in (0.015, 0.05, 0.2))
 
 
-def pursue(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: MakeStepper) -> Tensor:
-    """Each image's confirmed win, or else its nearest miss.
+def descend(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: MakeStepper) -> Tensor:
+    """Return each image's first confirmed win, or else its nearest miss.
 
     Gradients are taken at the rounded point, so the search sees what the guard will be given.
     """
-    best, hopeful = Best(task.clean), Best(task.clean)
+    best, unconfirmed = Best(task.clean), Best(task.clean)
     rows = torch.arange(len(task), device=start.device)
     point, stepper = start, make_stepper(task, start, steps)
     for step in range(steps + 1):
@@ -135,16 +133,16 @@ def pursue(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: Make
             leaf = task.budget.rounded(point).detach().requires_grad_()
             response = task.respond(leaf)
             gain, gradient = rule(task, response, leaf)
-        best.offer(point, merit := task.hinge(response), rows=rows)
-        hopeful.offer(point, merit, task.won(response))
+        best.offer(point, merit := task.goal.hinge(response), rows=rows)
+        unconfirmed.offer(point, merit, task.goal.won(response))
         point = stepper.step(point, task.clean, gradient.detach(), gain.detach())
-        if (step % CHECK_EVERY == 0 or step == steps) and hopeful.found.any():
-            candidate = task.budget.admit(hopeful.images, task.clean)
-            done = task.confirmed(candidate, hopeful.found)
+        if (step % CHECK_EVERY == 0 or step == steps) and unconfirmed.found.any():
+            candidate = task.budget.admit(unconfirmed.images, task.clean)
+            done = task.confirmed(candidate, unconfirmed.found)
             best.images[rows[done]] = candidate[done]
             task, rows, point = task[~done], rows[~done], point[~done]
             if len(rows) == 0:
                 break
-            hopeful = Best(task.clean)
+            unconfirmed = Best(task.clean)
             stepper.keep(~done)
     return best.images

@@ -1,0 +1,1 @@
+"""The functions that `meetsafe` exports. They check their arguments and hand the work on."""

@@ -1,0 +1,202 @@
+"""Attacking a model or a guard, and auditing a guard."""
+
+from typing import Any, Unpack
+
+import numpy as np
+from torch import Tensor
+
+from meetsafe.api.options import AttackOptions, checked_seed, sorted_options
+from meetsafe.attacks.base import AttackResult
+from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.campaign import Campaign
+from meetsafe.attacks.channels import through
+from meetsafe.attacks.losses import Goal
+from meetsafe.attacks.objective import Objective, Unguarded
+from meetsafe.attacks.registry import ATTACKS
+from meetsafe.auditing.audit import Settings, run_audit
+from meetsafe.auditing.report.snapshot import Report
+from meetsafe.data.labels import class_indices, find_labels
+from meetsafe.data.sources import Source, single_source
+from meetsafe.guard.core import Guard, judge_of
+from meetsafe.guard.objective import Guarded
+from meetsafe.models.classifier import Classifier, InputOptions, plain_mode, wrap
+from meetsafe.models.names import ModelLike
+from meetsafe.support.feedback import warn
+from meetsafe.support.storage import PathLike
+from meetsafe.team import ALONE, Team
+
+LABEL_SAMPLE = 200
+
+
+def _labels_or_predictions(
+    classifier: Classifier, source: Source, given: Any
+) -> tuple[Tensor, bool]:
+    """Return a class for each image, and whether these are real labels."""
+    images = classifier.images(source)
+    if (labels := find_labels(source, given, classifier.classes)) is None:
+        warn("no labels were found, so the model's own predictions stand in for them")
+        return classifier.predict(images), False
+    if given is None:
+        # Labels that were found, not given, may number the classes in another way.
+        sample = images[:: -(-len(images) // LABEL_SAMPLE)]
+        labels[sample.rows].check_against(classifier.predict(sample), classifier.classes)
+    return labels.indices, True
+
+
+@plain_mode()
+def campaign(
+    model: ModelLike | Guard,
+    images: Any,
+    labels: Any = None,
+    method: str = "pgd",
+    *,
+    norm: str | None = None,
+    eps: float | str | None = None,
+    target: Any = None,
+    channel: str | None = None,
+    seed: int = 0,
+    quantise: bool = True,
+    exact: bool = False,
+    key_known: bool = False,
+    **options: Any,
+) -> Campaign:
+    """Check the arguments of `attack`, and return its work ready to run a batch at a time."""
+    about_model, own = sorted_options(options, ATTACKS, method, InputOptions.__annotations__)
+    search, seed = ATTACKS.make(method, **own), checked_seed(seed)
+    budget = Budget.parse(norm or search.norms[0], eps, quantised=quantise)
+    if not budget.bounded and search.needs_budget:
+        raise ValueError(f"{method} needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
+    if not budget.bounded and budget.norm not in search.norms:
+        raise ValueError(f"{method} works in {search.norms[0]}; in {budget.norm} it needs an eps")
+    if channel is not None:
+        search = through(search, channel)
+    objective: Objective
+    if isinstance(model, Guard):
+        if about_model:
+            raise ValueError(f"a guard has its own {', '.join(about_model)}; leave that out")
+        objective = Guarded(judge_of(model))
+        source = single_source(images, objective.classifier.geometry.channels)
+    else:
+        bare, source = wrap(model, images, seed=seed, **about_model)
+        objective = Unguarded(bare)
+    classifier = objective.classifier
+    if search.needs_colour and classifier.geometry.channels != 3:
+        raise ValueError(f"{method} measures colour, so it needs a model that takes RGB images")
+    (truth, _), targets = _labels_or_predictions(classifier, source, labels), None
+    if target is not None:
+        each = [target] * len(source) if np.ndim(target) == 0 else target
+        targets = class_indices(each, len(source), classifier.classes, "target")
+    goal = Goal(truth, targets)
+    return Campaign(
+        search, objective, classifier.images(source), goal, budget, seed, exact, key_known
+    )
+
+
+@plain_mode()
+def attack(
+    model: ModelLike | Guard,
+    images: Any,
+    labels: Any = None,
+    method: str = "pgd",
+    *,
+    norm: str | None = None,
+    eps: float | str | None = None,
+    target: Any = None,
+    channel: str | None = None,
+    seed: int = 0,
+    quantise: bool = True,
+    exact: bool = False,
+    key_known: bool = False,
+    **options: Unpack[AttackOptions],
+) -> AttackResult:
+    """Attack a model or a guard. On a guard, a success must also pass without a flag.
+
+    Args:
+        model: A model as for `fit`, or a guard.
+        images: The images to attack, in any form that `fit` takes.
+        labels: The true classes. By default they are those that came with the images, or else the
+            model's predictions.
+        method: The name of an attack.
+        norm: "linf" or "l2". By default it is the attack's usual one.
+        eps: The budget in [0, 1] pixel units, such as 0.5 or "8/255". Some attacks need none.
+        target: A class to reach, or one for each image.
+        channel: What happens to the result before the model gets it: "jpeg:75" saves it as JPEG,
+            "resize:1" enlarges it by a pixel, and "size:320" makes the attack at that size.
+        seed: The seed for random starts.
+        quantise: Keep results on the 8-bit grid, so that they survive being saved as PNG.
+        exact: Search on the model itself, not on a faster copy. Success is exact either way.
+        key_known: For a random model or a keyed guard, search on the very draws that judge.
+        **options: The attack's own options, such as `steps`, and a model's `InputOptions`.
+
+    Returns:
+        The attacked images, whether each one succeeded, and its distance from the clean image.
+
+    Raises:
+        ValueError: An option or the budget is wrong, or an image cannot be read.
+    """
+    search = {
+        "norm": norm,
+        "eps": eps,
+        "target": target,
+        "channel": channel,
+        "seed": seed,
+        "quantise": quantise,
+    }
+    given: dict[str, Any] = {**search, "exact": exact, "key_known": key_known, **options}
+    planned = campaign(model, images, labels, method, **given)
+    return planned.run(images.device if isinstance(images, Tensor) else "cpu")
+
+
+@plain_mode()
+def audit(
+    guard: Guard,
+    images: Any,
+    labels: Any = None,
+    *,
+    norm: str = "linf",
+    eps: float | str,
+    effort: str = "default",
+    count: int | None = None,
+    certify: bool = False,
+    seed: int = 0,
+    exact: bool = False,
+    work_dir: PathLike | None = None,
+    team: Team = ALONE,
+) -> Report:
+    """Attack a guard with and without knowledge of it, and report what gets through.
+
+    Args:
+        guard: What `fit` or `load` returned.
+        images: Clean images that the guard was not fitted on.
+        labels: The true classes, as for `attack`.
+        norm: "linf" or "l2".
+        eps: The budget in [0, 1] pixel units, such as 0.5 or "8/255".
+        effort: "quick", "default" or "thorough".
+        count: How many correctly classified images to attack. By default the effort decides.
+        certify: Also prove an upper bound on evasion. This needs l2 and a smoothed sentinel.
+        seed: The seed for choosing images, and for random starts.
+        exact: Search on the model itself, not on a faster copy.
+        work_dir: A folder for finished parts, from which the same call resumes after an
+            interruption. They are removed when the report is saved.
+        team: Processes that share the work, from `meetsafe.team.launched`.
+
+    Returns:
+        The report. It does not change if the guard is recalibrated later.
+
+    Raises:
+        ValueError: An option is wrong, the guard was fitted on some of these images, or the model
+            classifies none of them correctly.
+    """
+    settings = Settings(Budget.parse(norm, eps), effort, count, checked_seed(seed), exact, certify)
+    classifier = (judge := judge_of(guard)).scorer.classifier
+    source = single_source(images, classifier.geometry.channels)
+    truth, labelled = _labels_or_predictions(classifier, source, labels)
+    return run_audit(
+        judge,
+        classifier.images(source),
+        truth,
+        labelled=labelled,
+        settings=settings,
+        work_dir=work_dir,
+        team=team,
+    )

@@ -1,0 +1,83 @@
+"""Converting guard files of formats 1 and 2 as they are read. No other module knows of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+# Fitting used to overwrite these settings with its choices.
+ON_ONE_LAYER = ("lrd", "lof", "lid", "lrd-brisque", "kernel-density", "class-mixtures", "extremes")
+OVERWRITTEN = {kind: ["layer"] for kind in ON_ONE_LAYER} | {
+    "second-view": ["view"],
+    "squeezing": ["bits"],
+    "bayes-distance": ["features", "bayesian"],
+}
+# Only the `default` detector had heads that referred to its columns by number.
+DEFAULT_COLUMNS = ("noise", "low-margin", "view-margin", "view-drop", "imprint")
+TAIL_TENSORS = {
+    "columns.zero": "zero",
+    "columns.unit": "unit",
+    "slack": "flat_width",
+    "sums.zero": "sum_zero",
+    "sums.unit": "sum_unit",
+}
+HEAD = "detector.head."
+
+
+def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
+    """Return a file's contents in the current format."""
+    if "networks" in header:
+        return header, tensors
+    detector = header["detector"]
+    # A guard of format 1 keeps the float32 scores that it has always given.
+    header = {"low_precision": False, **header, "findings": {}, "sentinels": []}
+    header["networks"] = [{"takes": None, **header["model"]}]
+    tensors["probe_logits.0"] = tensors["probe_logits"]
+    tensors["scale.zero"] = tensors["scale.unit"] = torch.empty(0)
+    if detector["head"]["kind"] == "shared-alarms":
+        _separate_sentinel(header, tensors)
+    for signal in detector["signals"]:
+        signal |= {f"chosen_{name}": signal[name] for name in OVERWRITTEN.get(signal["kind"], ())}
+        if signal["kind"] == "uncertainty":
+            signal["chosen_layer"] = signal.pop("layer")
+    _merge_tail_heads(detector, tensors)
+    return header, tensors
+
+
+def _separate_sentinel(header: Header, tensors: Tensors) -> None:
+    """The sentinel used to be the last signal, with its scale in a head around the real one."""
+    detector = header["detector"]
+    smoothing = detector["signals"].pop()["smoothing"]
+    header["sentinels"] = [{"kind": "given", "name": "sentinel", "smoothing": smoothing}]
+    header["networks"].append(header["sentinel"])
+    detector["head"] = detector["head"]["inner"]
+    tensors["probe_logits.1"] = tensors["sentinel_probe_logits"]
+    for name in ("zero", "unit"):
+        both = tensors.pop(HEAD + name)
+        tensors[f"scale.{name}"], tensors[f"sentinel.0.scale.{name}"] = both[:-1], both[-1:]
+    tensors |= {key.replace(HEAD + "head.", HEAD): value for key, value in tensors.items()}
+
+
+def _merge_tail_heads(detector: Header, tensors: Tensors) -> None:
+    head, detector["weights"] = detector["head"], {}
+    if head["kind"] in ("summed-tails", "tolerant-tails"):
+        groups = [[DEFAULT_COLUMNS[column] for column in group] for group in head["groups"]]
+        detector["weights"] = dict(
+            zip(map("+".join, groups), head.get("portions", ()), strict=False)
+        )
+        detector["head"] = {
+            "kind": "tail-maximum",
+            "sums": [group for group in groups if len(group) > 1],
+            "noise_tolerant": [DEFAULT_COLUMNS[column] for column in head.get("forgiving", ())],
+        }
+        members = [[name in group for name in DEFAULT_COLUMNS] for group in groups]
+        tensors[HEAD + "members"] = torch.tensor(members, dtype=torch.float64)
+        tensors |= {
+            HEAD + n: tensors[HEAD + o] for o, n in TAIL_TENSORS.items() if HEAD + o in tensors
+        }
+    if detector["head"]["kind"] == "tail-maximum":
+        for name in ("members", *TAIL_TENSORS.values()):
+            tensors.setdefault(HEAD + name, torch.empty(0))

@@ -1,0 +1,61 @@
+"""Judging a stream of images, with a row for each one, even if it cannot be checked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from meetsafe.data.images import Batch, ImageSet
+from meetsafe.data.sources import sources
+from meetsafe.guard.drift import Drift
+from meetsafe.guard.judge import Judge
+from meetsafe.guard.verdict import Row
+from meetsafe.models.classifier import NOT_FINITE, Classifier
+from meetsafe.support.feedback import progress, warn
+from meetsafe.team import ALONE, Team
+
+
+def image_sets(classifier: Classifier, images: Any) -> Iterator[ImageSet]:
+    """Yield the user's images in parts, at the model's shape. Having none is an error."""
+    total = 0
+    for source in sources(images, classifier.geometry.channels):
+        total += len(source)
+        yield classifier.images(source)
+    if total == 0:
+        raise ValueError("no images were given")
+
+
+def scan(
+    judge: Judge, images: Any, team: Team = ALONE, drift: Drift | None = None
+) -> Iterator[Row]:
+    """Yield each image's row, and warn of drift. Several calls may share one `drift`."""
+    drift = drift or Drift(judge.scorer.calibration)
+    for each in image_sets(judge.scorer.classifier, images):
+        with progress("Scanning", len(each)) as advance:
+            for rows in batch_rows(judge, each, team):
+                for row in rows:
+                    if "error" not in row and (notice := drift.see(row["signal"])):
+                        warn(str(notice))
+                    yield row
+                advance(len(rows))
+
+
+def batch_rows(judge: Judge, images: ImageSet, team: Team = ALONE) -> Iterator[list[Row]]:
+    """Yield each batch's rows, in order. The team's ranks take the batches in turn."""
+    turns = np.arange(len(images)) // images.batch_size
+    own = images[turns % team.size == team.rank].batches()
+    for _ in range(0, len(images), team.size * images.batch_size):
+        batch = next(own, None)
+        yield from team.gather([] if batch is None else _rows(judge, images, batch))
+
+
+def _rows(judge: Judge, images: ImageSet, batch: Batch) -> list[Row]:
+    judge.check_weights()
+    verdict = judge.verdict(batch.pixels)
+    unscored = verdict.score.isnan().nonzero()[:, 0].tolist()
+    errors = dict.fromkeys(unscored, NOT_FINITE) | batch.errors
+    return [
+        {"file": images.name(batch.rows[place])}
+        | ({"error": errors[place]} if place in errors else row)
+        for place, row in enumerate(verdict.rows(judge.scorer.classifier.classes))
+    ]

@@ -1,0 +1,116 @@
+"""The rule by which a guard judges images, as one module."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from meetsafe.attacks.objective import ChooseClass
+from meetsafe.data.images import ImageSet
+from meetsafe.detection.alarm_scale import AlarmScale
+from meetsafe.detection.base import Detector
+from meetsafe.guard.calibration import Calibration
+from meetsafe.models.classifier import EXACT, NOT_FINITE, Classifier, Execution, Trace
+from meetsafe.ops.conformal import p_values
+from meetsafe.sentinels.base import Sentinel
+
+
+class Scores(NamedTuple):
+    """A scorer's answer. `values` has a column for each of its `names`."""
+
+    label: Tensor
+    flagged: Tensor
+    p_value: Tensor
+    score: Tensor
+    logits: Tensor
+    values: Tensor
+
+
+class Scorer(nn.Module):
+    """A pure function from pixels to label, flag, p-value and score.
+
+    The detector's signals and the sentinels give *values*. These become *alarms* on one scale, the
+    largest alarm is the *score*, and its rank among held-out clean scores is the *p-value*.
+    Judging, attacks and the ONNX graph all use this one module.
+    """
+
+    calibration: Calibration
+
+    def __init__(
+        self, classifier: Classifier, detector: Detector, sentinels: Sequence[Sentinel] = ()
+    ) -> None:
+        super().__init__()
+        self.classifier, self.detector, self.sentinels = classifier, detector, tuple(sentinels)
+        self.sentinel = nn.ModuleList(sentinels)
+        # The detector's alarms need a scale of their own only beside those of sentinels.
+        self.scale = AlarmScale()
+
+    @property
+    def classifiers(self) -> list[Classifier]:
+        """The model, and then each sentinel's network."""
+        return [self.classifier, *(sentinel.classifier for sentinel in self.sentinels)]
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each column of values: the detector's, and then the sentinels'."""
+        return self.detector.names + [sentinel.name for sentinel in self.sentinels]
+
+    def forward(
+        self, images: Tensor, execution: Execution = EXACT, valid: Tensor | bool = True
+    ) -> Scores:
+        """Judge a batch. An image with no finite score, or not `valid`, is flagged and gets NaN."""
+        trace, values = self.measure(images, execution)
+        clean_scores = self.calibration.scores
+        score = self.alarms(values).amax(1)
+        checked = (values.isfinite().all(1) & score.isfinite() & valid).to(clean_scores.device)
+        score = score.to(clean_scores.device).where(checked, torch.nan)
+        p_value = p_values(score, clean_scores).where(checked, torch.nan)
+        # The ONNX exporter would round a plain number to float32.
+        flagged = ~(p_value > clean_scores.new_tensor([self.calibration.rate]))
+        return Scores(trace.label, flagged, p_value, score, trace.logits, values)
+
+    def measure(
+        self, images: Tensor, execution: Execution, choose: ChooseClass | None = None
+    ) -> tuple[Trace, Tensor]:
+        """Return the model's pass and the values, for the predicted class or `choose(logits)`."""
+        classifier = self.classifier.run_with(execution)
+        images = images.to(classifier.device)
+        trace = self.detector.trace(images, classifier)
+        if choose is not None:
+            trace = replace(trace, label=choose(trace.logits.detach()))
+        values = [self.detector(images, trace, classifier)]
+        values += [sentinel(images, trace, execution).double() for sentinel in self.sentinels]
+        return trace, torch.cat(values, 1)
+
+    def measure_all(self, images: ImageSet, execution: Execution, description: str) -> Tensor:
+        """Return the values of clean images. Raises ValueError if any is not finite."""
+        # One block for all rows, since many small ones would fragment the memory.
+        values, done = torch.empty(len(images), len(self.names), dtype=torch.float64), 0
+        for batch in images.tracked(description):
+            values[done : done + len(batch)] = self.measure(batch, execution)[1]
+            done += len(batch)
+        for row in images.rows[~values.isfinite().all(1).numpy()]:
+            raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
+        return values.to(self.classifier.device)
+
+    def divided(self, values: Tensor) -> list[Tensor]:
+        """Split values into the detector's columns and each sentinel's."""
+        count = len(self.sentinels)
+        return list(values.split([values.shape[1] - count, *[1] * count], 1))
+
+    def alarms(self, values: Tensor) -> Tensor:
+        """Return the alarms of the detector's head, and then those of the sentinels."""
+        if not self.sentinels:
+            return self.detector.head.forward(values)
+        own, *others = self.divided(values)
+        scaled = (each.scale(part) for each, part in zip(self.sentinels, others, strict=True))
+        return torch.cat([self.scale(self.detector.head(own)), *scaled], 1)
+
+    def most_unusual(self, values: Tensor) -> Tensor:
+        """Return the column of values that lies behind each image's score."""
+        alarms, own = self.alarms(values), self.divided(values)[0]
+        highest, from_head = alarms.argmax(1), alarms.shape[1] - len(self.sentinels)
+        in_head = self.detector.head.most_unusual(own, highest.clamp(max=from_head - 1))
+        return in_head.where(highest < from_head, highest - from_head + own.shape[1])

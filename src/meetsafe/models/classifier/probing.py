@@ -1,0 +1,35 @@
+"""Running a module on a few fixed images, once, to find out what kind of model it is."""
+
+from dataclasses import replace
+
+import torch
+
+from meetsafe.models.classifier.core import Classifier
+from meetsafe.models.classifier.description import Description
+from meetsafe.models.classifier.layers import survey
+from meetsafe.models.classifier.modes import eval_mode
+from meetsafe.models.classifier.outputs import Squashes, output_form
+from meetsafe.ops.closeness import agree
+from meetsafe.support.randomness import seeded
+
+
+@torch.no_grad()
+def probed(classifier: Classifier) -> Classifier:
+    """Return the classifier with its description filled in."""
+    module, probe = classifier.module, classifier.model.one_batch(classifier.probe())
+    with eval_mode(module), seeded(classifier.seed, classifier.device):
+        with Squashes() as squashes, survey(module, len(probe)) as layers:
+            scores = classifier.raw_scores(probe)
+        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+        found = Description(output_form(scores, squashes, scripted=scripted), scores.shape[1])
+        classifier = replace(classifier, description=found)
+        logits = classifier.forward(probe)
+        if is_random := not agree(logits, classifier.forward(probe), 1e-5):
+            with classifier.fixed_draws():
+                logits = classifier.forward(probe)
+        # The first image moves to the end of a batch of other images.
+        with classifier.fixed_draws():
+            moved = classifier.forward(torch.cat([1 - probe[1:], probe[:1]]))
+    batch_dependent = not agree(logits[:1], moved[-1:], 1e-5 if is_random else 1e-3)
+    found = replace(found, is_random=is_random, batch_dependent=batch_dependent, layers=layers)
+    return replace(classifier, description=found)
