@@ -2,7 +2,6 @@
 
 import colorsys
 import io
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import meetsafe
 from meetsafe.api.attacking import campaign
-from meetsafe.attacks.channels import through
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.model import Model
@@ -51,8 +49,7 @@ def run(linear, method, **options):
 
 
 def sent_through(channel, model, images, labels, method, **options):
-    plan = campaign(model, images, labels, method, **options)
-    return replace(plan, attack=through(plan.attack, channel)).run("cpu")
+    return meetsafe.attack(model, images, labels, method, channel=channel, **options)
 
 
 def pictures(images):
@@ -138,8 +135,9 @@ def test_a_source_with_its_own_size_gets_resized_images(linear):
 
 def test_a_universal_change_is_the_closed_form(linear):
     net, images, _, _ = linear
-    unsure = Wrapped(net, lambda logits: logits / 1000)
-    found = run((unsure, images, torch.zeros(10).long()), "universal", eps=EPS, steps=12)
+    # No image is ever fooled, so each one keeps pulling.
+    sure = Wrapped(net, lambda logits: logits + torch.tensor([100, 0]))
+    found = run((sure, images, torch.zeros(10).long()), "universal", eps=EPS, steps=12)
     expected = EPS * (net[1].weight[1] - net[1].weight[0]).sign().view(SHAPE)
     assert torch.allclose(found - images, expected, atol=1e-6)
 
@@ -270,6 +268,12 @@ def test_more_steps_wait_for_the_device_no_more_often(linear, method):
     assert few.count == many.count > 0
 
 
+def test_with_an_own_budget_the_norm_only_measures_the_distance(linear):
+    result = meetsafe.attack(*linear[:3], "sparse", norm="l2", pixels=3)
+    assert torch.equal(result.images, run(linear, "sparse", pixels=3))
+    assert torch.allclose(result.distance, (result.images - linear[1]).flatten(1).norm(dim=1))
+
+
 def test_own_budgets_are_described():
     assert ATTACKS.make("patch", area=0.02).describe() == "a patch on 2% of the image"
     assert ATTACKS.make("sparse", pixels=1).describe() == "1 pixel"
@@ -283,6 +287,7 @@ def test_own_budgets_are_described():
         ("augmented", {"eps": EPS, "scale": 1.0}, "scale must be"),
         ("transfer", {"eps": EPS}, "give source="),
         ("transfer", {"eps": EPS, "source": nn.Linear(2, 2)}, "the source must classify"),
+        ("patch", {"eps": EPS}, r"own \(a patch on 5% of the image\).*leave eps out"),
         ("universal", {}, "needs a budget"),
     ],
 )
@@ -337,7 +342,8 @@ def test_an_attack_at_another_size_goes_through_the_resize(linear):
 def test_a_guard_judges_what_it_receives(guard, model, correct, method, channel):
     images, labels = (part[:4] for part in correct)
     options = {"adaptive": {"queries": 2}, "transfer": {"source": model}}.get(method, {})
-    result = sent_through(channel, guard, images, labels, method, eps=0.2, steps=2, **options)
+    eps = None if method == "patch" else 0.2
+    result = sent_through(channel, guard, images, labels, method, eps=eps, steps=2, **options)
     verdict = guard(result.images)
     assert result.images.shape == images.shape
     assert torch.equal(result.success, (verdict.label != labels) & ~verdict.flagged)

@@ -1,14 +1,20 @@
+import io
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Wrapped, fit, write_folder
+from helpers import Wrapped, fit, linear_net, picture, smooth_images, write_folder
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import meetsafe
 from meetsafe import MeetSafeWarning
 from meetsafe.attacks.base import Attack
+from meetsafe.attacks.field.augmented import Augmented
+from meetsafe.attacks.field.universal import Universal
+from meetsafe.attacks.pgd import Pgd
 from meetsafe.auditing import trials
 from meetsafe.auditing.trials import Effort
 from meetsafe.models import assets
@@ -62,12 +68,102 @@ def test_counts_add_up_and_the_headline_is_the_worst_case(report):
     assert counts[0] < counts[-1] == report.evasion * 32
 
 
-def test_the_verdict_separates_the_two_attackers(report):
+def rows_of(summary, key="attacks"):
+    return {row["name"]: row for row in summary[key]}
+
+
+def test_a_guard_that_catches_pgd_but_not_augmented_attacks_does_not_hold(report):
     summary = report.to_dict()
+    rows = rows_of(summary)
+    assert rows["pgd"]["caught"]["value"] > 0.9
+    assert rows["augmented"]["evasion"]["value"] > 0.3
+    assert "does not know it, the guard does not hold" in summary["verdict"][0]
+    assert not summary["masked_gradients"]
+
+
+def test_on_textbook_attacks_alone_the_verdict_separates_the_two_attackers(report):
+    textbook = [
+        outcome
+        for outcome in report._findings.outcomes
+        if not (outcome.trial.channel or isinstance(outcome.trial.attack, Augmented | Universal))
+    ]
+    summary = replace(report._findings, outcomes=textbook).summary()
     assert summary["evasion"]["unaware"]["value"] < 0.5 < 0.8 < report.evasion
     assert "does not know it, the guard holds" in summary["verdict"][0]
     assert "knows it, the guard does not hold" in summary["verdict"][1]
-    assert not summary["masked_gradients"]
+
+
+def test_attacks_beyond_the_budget_are_kept_apart_and_limit_the_verdict(guard, unseen):
+    summary = meetsafe.audit(guard, *unseen, **BRIEF | {"eps": "1/255"}).to_dict()
+    rows, evasion = rows_of(summary, "attacks_beyond_budget"), summary["evasion"]
+    assert list(rows) == ["patch", "universal-patch", "sparse", "spatial", "corruption"]
+    assert not rows.keys() & rows_of(summary)
+    assert rows["sparse"]["budget"] == "13 pixels"
+    counts = [row["evasion"]["count"] for row in rows.values()]
+    assert evasion["without_guard"]["count"] < max(counts) <= evasion["beyond_budget"]["count"]
+    assert evasion["beyond_budget"]["count"] <= sum(counts)
+    assert [point["eps"] for point in summary["curve"]] == [1 / 255]
+    assert all("but only within l-infinity 1/255" in line for line in summary["verdict"][:2])
+    assert "beyond that budget" in summary["verdict"][2]
+    assert "the guard does not hold" in summary["verdict"][2]
+
+
+def test_a_channel_row_judges_the_file_and_a_universal_change_spans_all_batches(
+    model, clean, unseen, monkeypatch
+):
+    found, attempt, learn, pools = [], Attack.attempt, Universal.learn, []
+
+    def recorded(attack, task):
+        found.append((attack, task, result := attempt(attack, task)))
+        return result
+
+    def counted(attack, pool, batches):
+        pools.append(len(pool))
+        return learn(attack, pool, batches)
+
+    monkeypatch.setattr(Attack, "attempt", recorded)
+    monkeypatch.setattr(Universal, "learn", counted)
+    guard = fit(model, clean[:200], batch_size=9)
+    rows = rows_of(meetsafe.audit(guard, *unseen, **BRIEF).to_dict())
+    assert pools == [rows["universal"]["evasion"]["total"]] == [16]
+    batches = [(task.goal.labels, result.images) for a, task, result in found if a == Pgd(4)][:2]
+    labels, images = map(torch.cat, zip(*batches, strict=True))
+    files = [io.BytesIO() for _ in images]
+    for image, file in zip(images, files, strict=True):
+        picture(image).save(file, "jpeg", quality=75)
+    verdict, row = guard([Image.open(file) for file in files]), rows["pgd (jpeg:75)"]
+    assert row["evasion"]["count"] == ((verdict.label != labels) & ~verdict.flagged).sum()
+    assert row["evasion"] != rows["pgd"]["evasion"]
+    assert row["median_distance"] == pytest.approx(24 / 255)
+
+
+def test_an_attack_is_transferred_only_from_a_given_model(report, guard, model, unseen, tmp_path):
+    def transferred(source):
+        summary = meetsafe.audit(
+            guard, *unseen, **BRIEF, transfer_from=source, work_dir=tmp_path
+        ).to_dict()
+        assert summary["transfer_tried"]
+        assert "transfer_from" not in " ".join(summary["verdict"])
+        return rows_of(summary)["transfer"]["success"]["count"]
+
+    assert not report.to_dict()["transfer_tried"]
+    assert "No attack was transferred" in repr(report)
+    # The second audit resumes from the first one's parts, but must not reuse its transfer.
+    assert transferred(model) > transferred(linear_net((1, 28, 28), 10)) + 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "beyond"), [((3, 5, 5), {"patch", "colour"}), ((2, 3, 6), set())]
+)
+def test_only_attacks_that_suit_the_images_are_run(shape, beyond):
+    net, images = linear_net(shape, 3), smooth_images(120, shape[0], shape[1:])
+    labels = net(images[100:]).argmax(1)
+    guard = fit(net, images[:100], detector="squeezing")
+    report = meetsafe.audit(guard, images[100:], labels, **BRIEF | {"count": 4})
+    summary = report.to_dict()
+    assert rows_of(summary, "attacks_beyond_budget").keys() & {"patch", "colour"} == beyond
+    assert ("pgd (jpeg:75)" in rows_of(summary)) == (shape[0] == 3)
+    assert "Attacks beyond the budget" in report.to_html()
 
 
 def test_images_that_the_guard_has_seen_are_refused(guard, fashion):
@@ -153,6 +249,7 @@ def test_the_page_in_chromium(report, tmp_path, width):
         assert page.locator("#verdict p").all_inner_texts() == report.to_dict()["verdict"]
         assert page.locator("#verdict").bounding_box()["y"] < 300
         assert page.locator("#attacks th[scope=row]").count() == len(report.to_dict()["attacks"])
+        assert page.locator("#beyond th[scope=row] small").nth(2).inner_text() == "13 pixels"
         assert page.locator(".gallery article").count() >= 5
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width

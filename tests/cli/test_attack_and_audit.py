@@ -45,6 +45,32 @@ def test_scan_reads_attacked_files_back_to_the_same_verdicts(
     assert "\n./=d.png," in (output / "labels.csv").read_text()
 
 
+@pytest.mark.parametrize(
+    ("words", "budget", "channel"),
+    [
+        ("patch --steps 20 --set area=0.1", "a patch on 10% of the image", None),
+        ("sparse --set pixels=3 --channel resize:1", "3 pixels", "resize:1"),
+        ("universal --steps 20 --eps 2/255 --channel size:40", "l-infinity 2/255", "size:40"),
+        ("transfer --eps 2/255 --channel JPEG:30 --set source=", "l-infinity 2/255", "jpeg:30"),
+    ],
+)
+def test_field_attacks_state_their_budget_and_channel(
+    command, model_name, folder, words, budget, channel
+):
+    words = [word + model_name * word.endswith("=") for word in words.split()]
+    result = command("attack", model_name, folder, "-o", folder / "out", "--attack", *words)
+    manifest = json.loads((folder / "out/manifest.json").read_text())
+    assert result.stdout.startswith(f"{words[0]}, {budget}")
+    assert (manifest["budget"], manifest["channel"]) == (budget, channel)
+    assert manifest["settings"]["steps"] == 20
+    assert manifest["settings"].get("source", model_name) == model_name
+    if "--eps" in words:
+        distances = [entry["distance"] for entry in manifest["images"]]
+        assert distances == pytest.approx([2 / 255] * 6, abs=1e-6)
+    else:
+        assert manifest["eps"] is None
+
+
 def test_a_lossy_format_draws_a_warning_and_is_judged_as_saved(command, model_name, folder):
     output = folder.with_name("out")
     result = command(
@@ -82,9 +108,12 @@ def test_max_evasion_gates_a_release(command, model_name, guard_file, folder, mo
     failed = command(*words, "--max-evasion", "10%", "--format", "json", "-o", folder / "r.json")
     assert failed.exit_code == 1
     assert json.loads(failed.stdout) == json.loads((folder / "r.json").read_text())
-    passed = command(*words, "--max-evasion", "100%", "-o", folder / "r.html")
+    transfer = "--transfer-from", model_name
+    passed = command(*words, "--max-evasion", "100%", "-o", folder / "r.html", *transfer)
     assert passed.exit_code == 0
     assert "Wrong and accepted" in passed.stdout
+    assert "\n transfer " in passed.stdout
+    assert "Budget of sparse: 13 pixels" in passed.stdout
     assert not (folder / ".meetsafe-audit").exists()
     assert command(*words, "-o", folder / "r.pdf").exit_code == 2
 

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 import torch
-from helpers import write_folder
+from helpers import scorer_of, write_folder
 from PIL import Image
 
 import meetsafe
 from meetsafe.cli import main
 from meetsafe.models import assets
+from meetsafe.models.names import resolve_model
 
 
 @pytest.fixture
@@ -117,6 +118,28 @@ def test_errors_are_one_line_with_status_2(command, guard_file, model_name, clea
         result = command(*words)
         assert (result.exit_code, result.stdout) == (2, "")
         assert message in result.stderr.splitlines()[-1]
+
+
+def test_sentinels_may_be_repeated(command, model_name, clean, tmp_path):
+    write_folder(images := tmp_path / "clean", clean[:100])
+    sentinels = ["--sentinel", assets.SENTINEL, "--sentinel", model_name]
+    command("fit", model_name, images, "-o", path := tmp_path / "guard", *sentinels)
+    words = ["scan", path, images / "0000.png", "--model", model_name, "--format", "jsonl"]
+    guard = meetsafe.load(path, model_name, sentinel=[None, model_name])
+    score = json.loads(command(*words, *sentinels).stdout)["score"]
+    assert score == pytest.approx(float(guard(clean[:1]).score), abs=1e-3)
+    assert command(*words, *sentinels[:2]).exit_code == 2
+
+
+def test_a_given_depth_is_kept_by_train_and_fit(command, model_name, clean, tmp_path):
+    for row, image in enumerate(clean[:100]):
+        (folder := tmp_path / "deep" / str(row % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image[0] * 1023).numpy().astype("uint16")).save(folder / f"{row}.png")
+    brief = "--arch=vgg13", "--width=0.125", "--epochs=1"
+    command("train", tmp_path / "deep", "-o", tmp_path / "net", "--depth=12", *brief)
+    command("fit", model_name, tmp_path / "deep", "-o", tmp_path / "guard", "--depth=12")
+    assert resolve_model(tmp_path / "net").geometry.depth == 12
+    assert scorer_of(meetsafe.load(tmp_path / "guard", model_name)).classifier.geometry.depth == 12
 
 
 def test_a_crash_is_not_mistaken_for_a_flag(scan, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from meetsafe.attacks.base import AttackResult
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.channels import through
+from meetsafe.attacks.field.common import OwnBudget
 from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.objective import Objective, Unguarded
 from meetsafe.attacks.registry import ATTACKS
@@ -64,9 +65,15 @@ def campaign(
     about_model, own = sorted_options(options, ATTACKS, method, InputOptions.__annotations__)
     search, seed = ATTACKS.make(method, **own), checked_seed(seed)
     budget = Budget.parse(norm or search.norms[0], eps, quantised=quantise)
-    if not budget.bounded and search.needs_budget:
+    if isinstance(search, OwnBudget):
+        if budget.bounded:
+            raise ValueError(
+                f"{method} has a budget of its own ({search.describe()}), which its options "
+                "change; leave eps out"
+            )
+    elif not budget.bounded and search.needs_budget:
         raise ValueError(f"{method} needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
-    if not budget.bounded and budget.norm not in search.norms:
+    elif not budget.bounded and budget.norm not in search.norms:
         raise ValueError(f"{method} works in {search.norms[0]}; in {budget.norm} it needs an eps")
     if channel is not None:
         search = through(search, channel)
@@ -118,7 +125,8 @@ def attack(
             model's predictions.
         method: The name of an attack.
         norm: "linf" or "l2". By default it is the attack's usual one.
-        eps: The budget in [0, 1] pixel units, such as 0.5 or "8/255". Some attacks need none.
+        eps: The budget in [0, 1] pixel units, such as 0.5 or "8/255". A least-norm attack needs
+            none, and one with a budget of its own, such as "patch", refuses it.
         target: A class to reach, or one for each image.
         channel: What happens to the result before the model gets it: "jpeg:75" saves it as JPEG,
             "resize:1" enlarges it by a pixel, and "size:320" makes the attack at that size.
@@ -134,16 +142,9 @@ def attack(
     Raises:
         ValueError: An option or the budget is wrong, or an image cannot be read.
     """
-    search = {
-        "norm": norm,
-        "eps": eps,
-        "target": target,
-        "channel": channel,
-        "seed": seed,
-        "quantise": quantise,
-    }
-    given: dict[str, Any] = {**search, "exact": exact, "key_known": key_known, **options}
-    planned = campaign(model, images, labels, method, **given)
+    given: dict[str, Any] = {"norm": norm, "eps": eps, "target": target, "channel": channel}
+    given |= {"seed": seed, "quantise": quantise, "exact": exact, "key_known": key_known}
+    planned = campaign(model, images, labels, method, **given, **options)
     return planned.run(images.device if isinstance(images, Tensor) else "cpu")
 
 
@@ -158,6 +159,7 @@ def audit(
     effort: str = "default",
     count: int | None = None,
     certify: bool = False,
+    transfer_from: ModelLike | None = None,
     seed: int = 0,
     exact: bool = False,
     work_dir: PathLike | None = None,
@@ -174,6 +176,8 @@ def audit(
         effort: "quick", "default" or "thorough".
         count: How many correctly classified images to attack. By default the effort decides.
         certify: Also prove an upper bound on evasion. This needs l2 and a smoothed sentinel.
+        transfer_from: Another model, on which to make a transferred attack. It is a model name, or
+            a module that takes pixels in [0, 1]. Without it, that attack is not run.
         seed: The seed for choosing images, and for random starts.
         exact: Search on the model itself, not on a faster copy.
         work_dir: A folder for finished parts, from which the same call resumes after an
@@ -184,10 +188,11 @@ def audit(
         The report. It does not change if the guard is recalibrated later.
 
     Raises:
-        ValueError: An option is wrong, the guard was fitted on some of these images, or the model
-            classifies none of them correctly.
+        ValueError: An option is wrong, the guard was fitted on some of these images, the model
+            classifies none of them correctly, or `transfer_from` cannot classify them.
     """
-    settings = Settings(Budget.parse(norm, eps), effort, count, checked_seed(seed), exact, certify)
+    budget, seed = Budget.parse(norm, eps), checked_seed(seed)
+    settings = Settings(budget, effort, count, seed, exact, certify, transfer_from)
     classifier = (judge := judge_of(guard)).scorer.classifier
     source = single_source(images, classifier.geometry.channels)
     truth, labelled = _labels_or_predictions(classifier, source, labels)

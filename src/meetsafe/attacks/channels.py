@@ -99,11 +99,12 @@ class Through(Attack):
     """An attack whose result passes through a channel.
 
     The budget and the result's `distance` apply to the image that is sent. The result's `images`
-    and `success` are those that the model receives.
+    and `success` are those that the model receives. `text` is the channel as users write it.
     """
 
     attack: Attack
     channel: Channel
+    text: str
 
     def __post_init__(self) -> None:
         for name in ("norms", "needs_budget", "needs_colour"):
@@ -140,4 +141,4 @@ def through(attack: Attack, channel: str) -> Attack:
     parts = re.fullmatch(r"([a-z]+):([+-]?\d+)", str(channel).lower())
     if parts is None or parts[1] not in CHANNELS:
         raise ValueError(f"channel must be like jpeg:75, resize:1 or size:320, not {channel!r}")
-    return Through(attack, CHANNELS[parts[1]](int(parts[2])))
+    return Through(attack, CHANNELS[parts[1]](int(parts[2])), parts[0])

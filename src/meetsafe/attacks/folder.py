@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.campaign import Campaign
+from meetsafe.attacks.channels import Through
+from meetsafe.attacks.field.common import OwnBudget
 from meetsafe.attacks.file_names import output_names
 from meetsafe.data.folders import LABEL_FILE, MANIFEST
 from meetsafe.data.geometry import to_picture
@@ -107,7 +109,11 @@ def _attacked(campaign: Campaign, names: list[Path], form: str) -> Iterator[tupl
         # Judge the decoded files, since that is what their readers will get.
         saved = torch.cat(list(classifier.images(Uploads([("", each) for each in contents]))))
         predicted, flagged = campaign.objective.decide(saved.to(classifier.device))
-        distances = campaign.budget.distance(saved, batch.pixels[good].cpu()).tolist()
+        if isinstance(campaign.attack, Through):
+            # The budget limits the image that was sent, and the file holds the one received.
+            distances = result.distance[good].tolist()
+        else:
+            distances = campaign.budget.distance(saved, batch.pixels[good].cpu()).tolist()
         goal = campaign.goal[torch.tensor(batch.rows[good])]
         success = goal.is_met(predicted.cpu(), flagged.cpu())
         for place, (row, content) in enumerate(zip(batch.rows[good], contents, strict=True)):
@@ -123,6 +129,21 @@ def _attacked(campaign: Campaign, names: list[Path], form: str) -> Iterator[tupl
                 "sha256": _sha256(content),
             }
             yield entry, content
+
+
+def described(campaign: Campaign) -> Entry:
+    """Return the manifest's account of an attack: its options, budget, channel and seed."""
+    attack, channel, budget = campaign.attack, None, campaign.budget
+    if isinstance(attack, Through):
+        channel, attack = attack.text, attack.attack
+    return {
+        "settings": asdict(attack),
+        "budget": attack.describe() if isinstance(attack, OwnBudget) else str(budget),
+        "norm": budget.norm,
+        "eps": budget.eps if budget.bounded else None,
+        "channel": channel,
+        "seed": campaign.seed,
+    }
 
 
 def write_attacked(campaign: Campaign, name: str, folder: Path, form: str) -> list[Entry]:
@@ -142,18 +163,12 @@ def write_attacked(campaign: Campaign, name: str, folder: Path, form: str) -> li
     """
     if campaign.images.geometry.channels not in {1, 3}:
         raise ValueError("only grey and RGB images can be written as files")
-    names, budget = output_names(campaign.images.source, IMAGE_FORMATS[form]), campaign.budget
+    names = output_names(campaign.images.source, IMAGE_FORMATS[form])
     if taken := [each for each in names if os.path.lexists(folder / each)]:
         raise ValueError(f"{folder}: would replace {short_list(taken)}; choose a new folder")
     if form != "png":
         warn(f"{form} is lossy: it undoes many attacks, and moves images out of the budget")
-    about = {
-        "attack": name,
-        "settings": asdict(campaign.attack),
-        "norm": budget.norm,
-        "eps": budget.eps if budget.bounded else None,
-        "seed": campaign.seed,
-    }
+    about = {"attack": name} | described(campaign)
     _start_manifest(folder, about)
     entries: list[Entry] = []
     with (folder / LABEL_FILE).open("x", buffering=1, encoding="utf-8", newline="") as file:

@@ -1,4 +1,4 @@
-"""Attacking a guard in every way we know, on images that it has not seen."""
+"""The audit: attacking a guard on images that it has not seen."""
 
 from dataclasses import dataclass
 
@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.field.transfer import loaded_source
 from meetsafe.auditing.certification import certified, certifier_for
 from meetsafe.auditing.findings import Findings, GuardFacts
 from meetsafe.auditing.masking import checks
-from meetsafe.auditing.outcomes import PICTURED, Trials, dead_gradients
+from meetsafe.auditing.outcomes import PICTURED, TrialRunner, dead_gradients
 from meetsafe.auditing.report.snapshot import Report
 from meetsafe.auditing.runs import Run
 from meetsafe.auditing.sentinel_alone import sentinel_alone
-from meetsafe.auditing.trials import EFFORTS, trials
+from meetsafe.auditing.trials import EFFORTS, plan_trials
 from meetsafe.data.distinct import Distinct
 from meetsafe.data.images import ImageSet
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.objective import Guarded
 from meetsafe.guard.split import unseen_by
 from meetsafe.models.classifier import Execution
+from meetsafe.models.names import ModelLike
 from meetsafe.support.feedback import short_list, warn
 from meetsafe.support.registry import check_choice
 from meetsafe.support.storage import PathLike, tensor_digest
@@ -30,12 +32,15 @@ MAX_CLEAN_IMAGES = 5000
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `meetsafe.audit`, which describes each."""
+
     budget: Budget
     effort: str
     count: int | None
     seed: int
     exact: bool
     certify: bool = False
+    transfer_from: ModelLike | None = None
 
     def __post_init__(self) -> None:
         check_choice("effort", self.effort, EFFORTS)
@@ -46,6 +51,7 @@ class Settings:
 
 
 def _unseen(judge: Judge, images: ImageSet, seed: int) -> Distinct:
+    """Return the distinct images that no network trained on, in a seeded order."""
     distinct, calibration = Distinct.of(images, seed), judge.scorer.calibration
     seen = torch.isin(distinct.hashes, torch.cat([calibration.learned, calibration.held_out]))
     if seen.any():
@@ -62,7 +68,7 @@ def _unseen(judge: Judge, images: ImageSet, seed: int) -> Distinct:
 def _identity(
     judge: Judge, attacked: Distinct, labels: Tensor, settings: Settings
 ) -> dict[str, object]:
-    """All that the cells of one audit have in common."""
+    """Return the settings that affect every cell of one audit."""
     scorer = judge.scorer
     tensors = [*scorer.state_dict().values(), attacked.hashes, labels[attacked.images.rows]]
     return {
@@ -87,10 +93,23 @@ def run_audit(
     work_dir: PathLike | None,
     team: Team,
 ) -> Report:
-    """`labels` has an entry for each row of the images' source."""
+    """Run an audit.
+
+    Args:
+        judge: The guard.
+        images: The clean images.
+        labels: A class for each row of the images' source.
+        labelled: Whether those are true labels, and not the model's predictions.
+        settings: The user's options.
+        work_dir: Where to store finished parts, if anywhere.
+        team: The processes that share the work.
+    """
     guarded, effort, geometry = Guarded(judge), EFFORTS[settings.effort], images.geometry
     execution = Execution.for_search(guarded.layers, exact=settings.exact)
     certifier = certifier_for(judge.scorer, settings.budget) if settings.certify else None
+    source = None
+    if settings.transfer_from is not None:
+        source = loaded_source(settings.transfer_from, guarded.classifier).model
     count = settings.count or effort.count_for(geometry)
     sample = _unseen(judge, images, settings.seed)[: max(MAX_CLEAN_IMAGES, 2 * count)]
     clean = judge.verdicts(sample.images)
@@ -101,8 +120,8 @@ def run_audit(
         raise ValueError("the model classifies none of the images correctly; check the labels")
 
     run = Run(work_dir, _identity(judge, attacked, labels, settings), settings.seed, team)
-    planned = trials(settings.budget, geometry, effort, keyed=guarded.keyed)
-    outcomes = Trials(judge, run, execution).outcomes(planned, attacked.images, labels)
+    planned = plan_trials(settings.budget, geometry, effort, source, keyed=guarded.keyed)
+    outcomes = TrialRunner(judge, run, execution, labels).outcomes(planned, attacked.images)
     checked = checks(outcomes, dead_gradients(guarded.classifier, attacked.images, labels))
     if failed := [check["detail"] for check in checked if not check["passed"]]:
         warn(f"gradients may be masked, so robustness may be overstated: {'; '.join(failed)}")
@@ -128,9 +147,9 @@ def run_audit(
         correct=correct,
         outcomes=outcomes,
         checks=checked,
-        alone=alone,
+        sentinel_alone=alone,
         certified=certified(certifier, attacked.images, labels, run) if certifier else None,
-        originals=torch.cat(list(pictured)),
+        originals=torch.cat(list(pictured)).cpu(),
         names=[pictured.name(row) for row in pictured.rows],
         labels=labels[pictured.rows],
     )

@@ -1,7 +1,7 @@
 """What an audit found, and its summary as plain values. docs/formats.md describes the keys."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,8 @@ from meetsafe.auditing.masking import Check
 from meetsafe.auditing.metrics import auroc
 from meetsafe.auditing.outcomes import Outcome
 from meetsafe.auditing.reliability import reliability
-from meetsafe.auditing.sentinel_alone import Alone
+from meetsafe.auditing.sentinel_alone import Baseline
+from meetsafe.auditing.trials import TRANSFER
 from meetsafe.data.labels import Classes
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.verdict import Verdict
@@ -23,8 +24,18 @@ from meetsafe.sentinels.certificate import CHANCE, RISK
 
 FORMAT_VERSION = 1
 REPORTED = ("detector", "model", "fingerprint", "alarm_rate", "calibration_images", "sentinel")
-# Up to each share of evasions, the words for it.
-GRADES = ((0.1, "holds"), (0.5, "holds in part"), (1.0, "does not hold"))
+HOLDS, PARTLY, FAILS = "holds", "holds in part", "does not hold"
+# The verdict's words for an evasion rate up to each limit.
+GRADES = ((0.1, HOLDS), (0.5, PARTLY), (1.0, FAILS))
+
+
+def _grade(evasion: Rate) -> str:
+    return next(words for most, words in GRADES if (evasion["value"] or 0) <= most)
+
+
+def _on_any(hits: Iterable[Tensor]) -> Tensor:
+    """Return, for each image, whether any of the trials hit it."""
+    return torch.stack(list(hits)).any(0)
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,11 @@ class GuardFacts:
 
 @dataclass(frozen=True)
 class Findings:
-    """`originals`, `names` and `labels` are those of the first few attacked images."""
+    """Everything that an audit measured. All its tensors are on the CPU.
+
+    `clean` and `correct` cover all the clean images, and `outcomes` and `certified` the attacked
+    ones. `originals`, `names` and `labels` cover only the first few attacked images.
+    """
 
     guard: GuardFacts
     budget: Budget
@@ -70,7 +85,7 @@ class Findings:
     correct: Tensor
     outcomes: list[Outcome]
     checks: list[Check]
-    alone: Alone | None
+    sentinel_alone: Baseline | None
     certified: Tensor | None
     originals: Tensor
     names: list[str]
@@ -78,24 +93,32 @@ class Findings:
 
     @property
     def rows(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.trial.role == "row"]
+        """The attacks within the budget that the report lists."""
+        return [outcome for outcome in self.within_budget if outcome.trial.role == "row"]
 
     @property
     def within_budget(self) -> list[Outcome]:
         return [o for o in self.outcomes if o.trial.budget.eps <= self.budget.eps]
 
+    @property
+    def beyond_budget(self) -> list[Outcome]:
+        """The attacks that have a budget of their own."""
+        return [outcome for outcome in self.outcomes if outcome.trial.own_budget]
+
+    @property
+    def transfer_tried(self) -> bool:
+        return any(outcome.trial.name == TRANSFER for outcome in self.outcomes)
+
     def evasion(self, eps: float) -> dict[str, Rate]:
-        """The worst case for each image, over every attack that stayed within `eps`."""
+        """Return the worst case for each image, over every attack that stayed within `eps`."""
         tried = self.within_budget
-        unaware = [o for o in tried if not o.trial.aware]
+        unaware = [o for o in tried if not o.trial.knows_guard]
 
         def ever(outcomes: Iterable[Outcome], what: str = "evaded") -> Rate:
             reach = eps * (1 + 1e-5) + GRID_SLACK / LEVELS
-            return rate(
-                torch.stack([getattr(o, what) & (o.distance <= reach) for o in outcomes]).any(0)
-            )
+            return rate(_on_any(getattr(o, what) & (o.distance <= reach) for o in outcomes))
 
-        keyless = [o for o in tried if o.trial.blind]
+        keyless = [o for o in tried if not o.trial.knows_key]
         return ({"key_unknown": ever(unaware + keyless)} if keyless else {}) | {
             "worst_case": ever(tried),
             "worst_case_8_bit": ever(o for o in tried if o.trial.budget.quantised),
@@ -104,8 +127,12 @@ class Findings:
         }
 
     def summary(self) -> dict[str, Any]:
+        """Return the JSON report's content."""
         evasion = self.evasion(self.budget.eps)
-        budgets = sorted({o.trial.budget.eps for o in self.outcomes if o.trial.role != "check"})
+        evasion["beyond_budget"] = rate(_on_any(o.evaded for o in self.beyond_budget))
+        budgets = sorted(
+            {o.trial.budget.eps for o in self.within_budget if o.trial.role != "check"}
+        )
         masked = not all(check["passed"] for check in self.checks)
         return {
             "format_version": FORMAT_VERSION,
@@ -122,23 +149,30 @@ class Findings:
             },
             "calibration": reliability(self.clean.logits, self.correct) if self.labelled else None,
             "evasion": evasion,
-            "sentinel_alone": self._alone(),
+            "sentinel_alone": self._baseline(),
             "certificate": self._certificate(),
             "attacks": [self._row(outcome) for outcome in self.rows],
+            "attacks_beyond_budget": [
+                self._row(outcome) | {"budget": outcome.trial.own_budget}
+                for outcome in self.beyond_budget
+            ],
+            "transfer_tried": self.transfer_tried,
             "curve": [{"eps": eps, **self.evasion(eps)} for eps in budgets],
             "masked_gradients": masked,
             "checks": self.checks,
         }
 
-    def _alone(self) -> dict[str, Any] | None:
-        if self.alone is None:
+    def _baseline(self) -> dict[str, Any] | None:
+        if self.sentinel_alone is None:
             return None
-        return {**self.alone} | ({} if self.labelled else {"accuracy": rate(self.correct[:0])})
+        unknown = {} if self.labelled else {"accuracy": rate(self.correct[:0])}
+        return {**self.sentinel_alone, **unknown}
 
     def _certificate(self) -> dict[str, Any] | None:
         if self.certified is None:
             return None
-        evaded = torch.stack([outcome.evaded for outcome in self.within_budget]).any(0)
+        # A channel may move an image out of the budget, where a certificate promises nothing.
+        evaded = _on_any(o.evaded for o in self.within_budget if not o.trial.channel)
         return {
             "bound": rate(~self.certified),
             "chance": CHANCE,
@@ -159,8 +193,9 @@ class Findings:
                 f"{describe(rate(~self.certified))}. On each other image, a try passes with a "
                 f"chance of at most 1 in {1 / CHANCE:,.0f}, at {1 - RISK:.1%} confidence."
             )
-        if self.alone is not None:
-            own, other = float(self.correct.float().mean()), self.alone["accuracy"]["value"]
+        if self.sentinel_alone is not None:
+            own = float(self.correct.float().mean())
+            other = self.sentinel_alone["accuracy"]["value"]
             accuracy = (
                 f"is {other:.1%} accurate where the model is {own:.1%}"
                 if self.labelled
@@ -168,7 +203,7 @@ class Findings:
             )
             lines.append(
                 "The sentinel alone, as a classifier that rejects as many clean images, is evaded "
-                f"on {describe(self.alone['evasion'])}, and {accuracy}."
+                f"on {describe(self.sentinel_alone['evasion'])}, and {accuracy}."
             )
         return lines
 
@@ -176,40 +211,48 @@ class Findings:
         trial, fooled = outcome.trial, outcome.fooled
         return {
             "name": trial.name,
-            "knows_guard": trial.aware,
-            "knows_key": trial.aware and not trial.blind and self.guard.keyed,
+            "knows_guard": trial.knows_guard,
+            "knows_key": trial.knows_guard and trial.knows_key and self.guard.keyed,
             "quantised": trial.budget.quantised,
             "success": rate(fooled),
             "caught": rate(outcome.flagged[fooled]),
             "auroc": auroc(self.clean.score, outcome.score[fooled]),
             "evasion": rate(outcome.evaded),
             "median_distance": float(outcome.distance[fooled].median()) if fooled.any() else None,
-            "steps": asdict(trial.attack).get("steps"),
+            "steps": getattr(trial.attack, "steps", None),
         }
 
     def _verdict(self, evasion: dict[str, Rate], masked: bool) -> list[str]:
-        def sentence(attacker: str, measured: Rate, how: str) -> str:
-            grade = next(words for most, words in GRADES if (measured["value"] or 0) <= most)
-            grade = "is unproven" if masked and grade != GRADES[-1][1] else grade
+        def graded(measured: Rate) -> str:
+            grade = _grade(measured)
+            return "is unproven" if masked and grade != FAILS else grade
+
+        def sentence(attacker: str, key: str, how: str) -> str:
+            grade = graded(evasion[key])
+            is_limited = grade in {HOLDS, PARTLY} and _grade(beyond) != HOLDS
             return (
-                f"Against an attacker who {attacker}, the guard {grade}: {how} gets a wrong label "
-                f"accepted on {describe(measured)}."
+                f"Against an attacker who {attacker}, the guard {grade}"
+                f"{', but only' * is_limited} within {self.budget}: {how} gets a wrong label "
+                f"accepted on {describe(evasion[key])}."
             )
 
-        lines = [
-            sentence(
-                "does not know it", evasion["unaware"], "the best standard attack on each image"
-            ),
-        ]
-        knows = "knows it"
+        beyond, knows = evasion["beyond_budget"], "knows it"
+        lines = [sentence("does not know it", "unaware", "the best such attack on each image")]
         if "key_unknown" in evasion:
-            how = "the best attack on other draws"
-            lines.append(sentence("knows it but not its key", evasion["key_unknown"], how))
-            knows = "knows it and its key"
+            how, knows = "the best attack on other draws", "knows it and its key"
+            lines.append(sentence("knows it but not its key", "key_unknown", how))
+        lines.append(sentence(knows, "worst_case", "the best of all attacks on each image"))
         lines.append(
-            sentence(knows, evasion["worst_case"], "the best of all attacks on each image")
+            "Against attacks beyond that budget, such as patches and rotations, the guard "
+            f"{graded(beyond)}: the best of them on each image, made without knowing the guard, "
+            f"gets a wrong label accepted on {describe(beyond)}."
         )
         lines += self._about_sentinel()
+        if not self.transfer_tried:
+            lines.append(
+                "No attack was transferred from another model. To try one, give that model with "
+                "transfer_from= (--transfer-from)."
+            )
         if masked:
             lines.append("A check for masked gradients failed, so robustness may be overstated.")
         if not self.labelled:

@@ -31,7 +31,7 @@ def _pooled(clean: Tensor, attacked: Tensor) -> tuple[list[bool], list[float]]:
 
 
 def auroc(clean: Tensor, attacked: Tensor) -> Area:
-    """The area under the ROC curve, with Newcombe's (2006) score interval.
+    """Return the area under the ROC curve, with Newcombe's (2006) score interval.
 
     Unlike a normal interval, that one does not shrink to a point when the area is 1.
     """
@@ -48,7 +48,7 @@ def auroc(clean: Tensor, attacked: Tensor) -> Area:
 
 
 def roc(clean: Tensor, attacked: Tensor) -> tuple[list[float], list[float]]:
-    """False-alarm rates, and the share caught at each."""
+    """Return the false-alarm rates of a ROC curve, and the share caught at each."""
     from sklearn.metrics import roc_curve
 
     alarms, caught, _ = roc_curve(*_pooled(clean, attacked))
@@ -56,6 +56,7 @@ def roc(clean: Tensor, attacked: Tensor) -> tuple[list[float], list[float]]:
 
 
 def accuracy_on(model: ModelLike, data: Labelled) -> Rate:
+    """Return the share of labelled images that a model classifies correctly."""
     classifier, source = wrap(model, data.source)
     if (labels := find_labels(source, data.labels, classifier.classes)) is None:
         raise ValueError("the test images have no labels")

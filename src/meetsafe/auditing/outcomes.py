@@ -1,32 +1,37 @@
 """Running an audit's trials, and what became of each image."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meetsafe.attacks.base import Attack
 from meetsafe.attacks.losses import Goal
-from meetsafe.attacks.objective import Objective, Unguarded
+from meetsafe.attacks.objective import Unguarded
 from meetsafe.attacks.task import Task
-from meetsafe.auditing.runs import Cell, Run
+from meetsafe.auditing.runs import Cell, Run, joined
 from meetsafe.auditing.trials import Trial
 from meetsafe.data.images import ImageSet
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.objective import Guarded
-from meetsafe.models.classifier import Classifier, Execution
+from meetsafe.models.classifier import Classifier, Execution, plain_mode
 from meetsafe.ops.gradients import gradient_of
 from meetsafe.support.feedback import progress
+from meetsafe.support.randomness import seeded
 
+# How many of the attacked images are kept for the report's gallery.
 PICTURED = 16
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The guard's verdict on each image of one trial. `images` holds only the first few."""
+    """The guard's verdict on each image of one trial. All its tensors are on the CPU.
+
+    `distance` is that of the image that the attacker sent. `images` holds only the first few.
+    """
 
     trial: Trial
     fooled: Tensor
@@ -42,75 +47,106 @@ class Outcome:
         return self.fooled & ~self.flagged
 
 
-class Trials:
-    """Runs each trial on each batch as one cell."""
+class TrialRunner:
+    """Runs trials, and stores each one's result on each batch as a cell.
 
-    def __init__(self, judge: Judge, run: Run, execution: Execution) -> None:
-        self.judge, self.guarded, self.run, self.execution = judge, Guarded(judge), run, execution
+    Args:
+        judge: The guard.
+        run: The store of cells, with the processes that share the work.
+        execution: How the networks are run during searches.
+        labels: The true class of each row of the images' source.
+    """
 
-    def outcomes(self, planned: Sequence[Trial], images: ImageSet, labels: Tensor) -> list[Outcome]:
-        """`labels` has an entry for each row of the images' source."""
-        # A trial goes to the same rank as the one whose wins it takes over.
+    def __init__(self, judge: Judge, run: Run, execution: Execution, labels: Tensor) -> None:
+        self.judge, self.guarded = judge, Guarded(judge)
+        self.run, self.execution, self.labels = run, execution, labels
+
+    def outcomes(self, planned: Sequence[Trial], images: ImageSet) -> list[Outcome]:
+        """Run every trial on every image."""
+        # A trial runs in the same process as the one whose images it starts from.
         chains: dict[str, list[Trial]] = {}
         for trial in planned:
             chains[trial.name] = chains[trial.after] if trial.after else []
             chains[trial.name].append(trial)
-        roots, batches = [trial.name for trial in planned if not trial.after], images.split()
-        team = self.run.team
+        jobs = [
+            (chains[trial.name], number, part)
+            for trial in planned
+            if not trial.after
+            for number, part in enumerate([images] if _prepares(trial.attack) else images.split())
+        ]
         with progress("Attacking", len(planned) * len(images)) as advance:
 
-            def work(unit: tuple[int, str]) -> dict[str, Cell]:
-                number, found = unit[0], dict[str, Cell]()
-                (clean,), truth = batches[number], labels[batches[number].rows]
-                for trial in chains[unit[1]]:
-                    compute = partial(
-                        self._attack, trial, clean, truth, found.get(trial.after or "")
-                    )
-                    found[trial.name] = self.run.cell({"batch": number, **asdict(trial)}, compute)
-                    advance(team.size * len(clean))
+            def work(job: tuple[list[Trial], int, ImageSet]) -> dict[str | None, Cell]:
+                (chain, number, part), found = job, dict[str | None, Cell]()
+                for trial in chain:
+                    compute = partial(self._cell, trial, part, found.get(trial.after))
+                    found[trial.name] = self.run.cell({"batch": number} | trial.settings(), compute)
+                    advance(self.run.team.size * len(part))
                 kept = 0 if number else PICTURED
-                return {
-                    n: cell | {"images": cell["images"][:kept].clone()} for n, cell in found.items()
-                }
+                return {n: c | {"images": c["images"][:kept].clone()} for n, c in found.items()}
 
-            done = team.share(work, list(product(range(len(batches)), roots)))
-        cells = [[found[trial.name] for found in done if trial.name in found] for trial in planned]
+            done = self.run.team.share(work, jobs)
         return [
-            Outcome(trial, **{key: torch.cat([part[key] for part in parts]) for key in parts[0]})
-            for trial, parts in zip(planned, cells, strict=True)
+            Outcome(trial, **joined([found[trial.name] for found in done if trial.name in found]))
+            for trial in planned
         ]
 
-    def _attack(
-        self, trial: Trial, clean: Tensor, labels: Tensor, earlier: Cell | None, seed: int
-    ) -> Cell:
-        classifier = self.guarded.classifier
-        images, left = clean.cpu().clone(), torch.ones(len(clean), dtype=torch.bool)
+    def _cell(self, trial: Trial, part: ImageSet, earlier: Cell | None, seed: int) -> Cell:
+        """Attack and judge some images. With an `earlier` cell, they are a single batch."""
+        classifier, generator = self.guarded.classifier, torch.Generator().manual_seed(seed)
+        objective = self.guarded if trial.knows_guard else Unguarded(classifier)
+        key_known = trial.knows_guard and trial.knows_key
+
+        def task_of(batch: ImageSet) -> Task:
+            clean, labels = (t.to(classifier.device) for t in (*batch, self.labels[batch.rows]))
+            given = objective, clean, Goal(labels), trial.budget, generator, self.execution
+            return Task(*given, key_known=key_known)
+
         if earlier is not None:
-            images = earlier["images"].clone()
-            left = ~earlier["fooled"] | (earlier["flagged"] & trial.aware)
-        if left.any():
-            objective: Objective = self.guarded if trial.aware else Unguarded(classifier)
-            own, truth = (part[left].to(classifier.device) for part in (clean, labels))
-            generator = torch.Generator().manual_seed(seed)
-            task = Task(objective, own, Goal(truth), trial.budget, generator, self.execution)
-            result = trial.attack.attempt(replace(task, key_known=trial.aware and not trial.blind))
-            # A later trial's failure says less than the nearest miss before it.
-            taken = result.success.cpu() | (earlier is None)
-            images[left.nonzero()[taken, 0]] = result.images.cpu()[taken]
+            return self._continued(trial, task_of(part), earlier)
+        with plain_mode(), seeded(seed, classifier.device):
+            attack = trial.attack.prepared(map(task_of, part.split()))
+        cells: list[Cell] = []
+        for task in map(task_of, part.split()):
+            result = attack.attempt(task)
+            cell = self._judged(task, result.images, result.distance)
+            # Nothing starts from the images of a cell with several batches, and they fill memory.
+            cells.append(cell | {"images": cell["images"][:0].clone()} if cells else cell)
+        return joined(cells)
+
+    def _continued(self, trial: Trial, task: Task, earlier: Cell) -> Cell:
+        """Send an earlier trial's images through a channel, or attack those on which it failed."""
+        images = earlier["images"].to(task.clean.device, copy=True)
+        if trial.channel is not None:
+            received = trial.channel.received(images, task.objective.classifier.geometry)
+            return self._judged(task, received, earlier["distance"])
+        failed = ~earlier["fooled"] | (earlier["flagged"] & trial.knows_guard)
+        if len(rows := failed.nonzero()[:, 0].to(images.device)):
+            result = trial.attack.attempt(task[rows])
+            # Where this trial fails too, the earlier trial's nearest miss is kept.
+            images[rows[result.success]] = result.images[result.success]
+        return self._judged(task, images, trial.budget.distance(images, task.clean))
+
+    def _judged(self, task: Task, images: Tensor, distance: Tensor) -> Cell:
         verdict = self.judge.verdict(images)
         return {
-            "fooled": (verdict.label != labels) & verdict.logits.isfinite().all(1),
-            **{
-                name: getattr(verdict, name)
-                for name in ("flagged", "label", "score", "signal_index")
-            },
-            "distance": trial.budget.distance(images, clean.cpu()),
-            "images": images,
+            "fooled": (verdict.label != task.goal.labels.cpu()) & verdict.logits.isfinite().all(1),
+            "flagged": verdict.flagged,
+            "label": verdict.label,
+            "score": verdict.score,
+            "signal_index": verdict.signal_index,
+            "distance": distance.cpu(),
+            "images": images.cpu(),
         }
 
 
+def _prepares(attack: Attack) -> bool:
+    """Whether the attack loads or learns something first, so that one cell must hold all images."""
+    return type(attack).prepared is not Attack.prepared
+
+
 def dead_gradients(classifier: Classifier, images: ImageSet, labels: Tensor) -> Tensor:
-    """Whether each image's plain cross-entropy gradient is all zero or NaN."""
+    """Return whether each image's plain cross-entropy gradient is all zero or NaN."""
     dead = []
     for batch in images.batches():
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""Whether a classifier is as sure as it should be: ECE and UCE, with their bins."""
+"""A classifier's expected calibration error (ECE) and uncertainty calibration error (UCE)."""
 
 import math
 from typing import TypedDict
@@ -46,7 +46,7 @@ def _binned(claimed: Tensor, observed: Tensor) -> Calibration:
 
 
 def reliability(logits: Tensor, correct: Tensor) -> Reliability:
-    """ECE sets confidence against accuracy, and UCE normalised entropy against the error rate."""
+    """Compare confidence with accuracy (ECE), and normalised entropy with the error rate (UCE)."""
     shares = logits.double().softmax(1)
     uncertainty = torch.special.entr(shares).sum(1) / math.log(shares.shape[1])
     return Reliability(ece=_binned(shares.amax(1), correct), uce=_binned(uncertainty, ~correct))

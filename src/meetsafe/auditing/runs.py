@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,11 @@ from meetsafe.team import Team
 KIND, VERSION = "cell", 1
 
 Cell = dict[str, Tensor]
+
+
+def joined(cells: Sequence[Cell]) -> Cell:
+    """Concatenate the cells of consecutive batches."""
+    return {key: torch.cat([cell[key] for cell in cells]) for key in cells[0]}
 
 
 class Run:
@@ -84,8 +89,7 @@ class Run:
                 advance(self.team.size * len(batch))
                 return cell
 
-            cells = self.team.share(work, list(enumerate(images.split())))
-        return {key: torch.cat([cell[key] for cell in cells]) for key in cells[0]}
+            return joined(self.team.share(work, list(enumerate(images.split()))))
 
     def finish(self) -> None:
         """Tell every process of the others' cells, so that any one of them can discard them all."""

@@ -1,4 +1,4 @@
-"""The user's other choice: the sentinel as the classifier, rejecting its own low margins."""
+"""A baseline for the guard: its sentinel used as the classifier, rejecting low margins."""
 
 from dataclasses import asdict
 from typing import TypedDict
@@ -17,7 +17,7 @@ from meetsafe.models.classifier import EXACT, Execution
 from meetsafe.ops.rates import Rate, rate
 
 
-class Alone(TypedDict):
+class Baseline(TypedDict):
     accuracy: Rate
     evasion: Rate
 
@@ -32,10 +32,11 @@ def sentinel_alone(
     others: ImageSet,
     labels: Tensor,
     run: Run,
-) -> Alone | None:
-    """Its accuracy on all the images, and its evasion on those that the guard was attacked on.
+) -> Baseline | None:
+    """Measure the first sentinel's accuracy on all the images, and its evasion on `attacked`.
 
-    The others set its threshold, so there is no answer without enough of them.
+    Its threshold is set on `others`, so that it rejects as many clean images as the guard does.
+    The result is None if the guard has no sentinel, or if `others` are too few for that.
     """
     alarm_rate = scorer.calibration.rate
     if not scorer.sentinels or len(others) * alarm_rate < 1:
@@ -56,4 +57,4 @@ def sentinel_alone(
     settings = {"alone": threshold, "attack": asdict(attack), "budget": asdict(budget)}
     evaded = run.over_batches("Attacking the sentinel alone", attacked, settings, compute)["evaded"]
     truth = torch.cat([labels[others.rows], labels[attacked.rows]])
-    return Alone(accuracy=rate(predicted == truth), evasion=rate(evaded))
+    return Baseline(accuracy=rate(predicted == truth), evasion=rate(evaded))

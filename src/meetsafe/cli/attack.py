@@ -7,7 +7,6 @@ import meetsafe
 from meetsafe.attacks.registry import ATTACKS
 from meetsafe.cli.options import (
     EPS_HELP,
-    LOADING,
     MODEL_HELP,
     RegistryOption,
     exact_option,
@@ -15,6 +14,7 @@ from meetsafe.cli.options import (
     model_options,
     norm_choice,
     output_option,
+    popped_loading,
     seed_option,
     sentinel_options,
     set_option,
@@ -30,9 +30,10 @@ from meetsafe.support.choices import IMAGE_FORMATS
 @output_option("A new or empty folder, or that of an interrupted run.", folder=True, required=True)
 @click.option("--attack", "method", cls=RegistryOption, registry=ATTACKS, default="pgd")
 @click.option("--norm", type=norm_choice, help="[default: the attack's usual one]")
-@click.option("--eps", help=f"{EPS_HELP} Least-norm attacks need none.")
+@click.option("--eps", help=f"{EPS_HELP} Attacks such as ddn and patch need none.")
 @click.option("--steps", type=int, help="[default: the attack's own]")
 @click.option("--target", help="The class to reach, by index or name.")
+@click.option("--channel", help="Send the results through jpeg:75, resize:1 or size:320, say.")
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(list(IMAGE_FORMATS)), default="png")
 @click.option("--key-known", is_flag=True, help="Let the attack know the guard's random draws.")
@@ -62,7 +63,7 @@ def attack(
       meetsafe attack timm:resnet18.a1_in1k photos/ -o attacked/ --attack pgd --eps 4/255
     """
     from meetsafe.api.attacking import campaign
-    from meetsafe.attacks.folder import prepare_folder, write_attacked
+    from meetsafe.attacks.folder import described, prepare_folder, write_attacked
     from meetsafe.guard.file import KIND
     from meetsafe.support.storage import kind_of
 
@@ -70,10 +71,9 @@ def attack(
     prepare_folder(output, images)
     victim: Any = model
     if is_guard := kind_of(model) == KIND or guarded is not None:
-        loading = {name: options.pop(name) for name in LOADING if name != "model"}
-        victim = meetsafe.load(model, guarded, exact=options["exact"], **loading)
-    elif options["sentinel"] or options["sentinel_weights"]:
-        raise ValueError("--sentinel goes with a guard file as MODEL")
+        victim = meetsafe.load(model, guarded, **popped_loading(options))
+    elif options["sentinel"] or options["sentinel_weights"] or "backbone" in options:
+        raise ValueError("--sentinel and --backbone go with a guard file as MODEL")
     planned = campaign(victim, images, None, method, **given(options) | settings)
     entries = write_attacked(planned, method, output, form)
     written = [entry for entry in entries if "error" not in entry]
@@ -82,7 +82,9 @@ def attack(
             click.echo(printable(f"Error: {entry['source']}: {entry['error']}"), err=True)
     goal = "fool the model" + (" and pass the guard" if is_guard else "")
     successes = sum(entry["success"] for entry in written)
-    say(f"{method}, {planned.budget}: {successes:,} of {len(written):,} saved images {goal}.")
+    about = described(planned)
+    budget = about["budget"] + (f", through {about['channel']}" if about["channel"] else "")
+    say(f"{method}, {budget}: {successes:,} of {len(written):,} saved images {goal}.")
     say(f"Wrote {printable(output)}")
     if len(written) < len(entries):
         raise click.exceptions.Exit(ERROR_STATUS)

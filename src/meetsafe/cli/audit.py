@@ -6,11 +6,11 @@ import click
 import meetsafe
 from meetsafe.cli.options import (
     EPS_HELP,
-    LOADING,
     exact_option,
     guard_options,
     norm_choice,
     output_option,
+    popped_loading,
     seed_option,
 )
 from meetsafe.cli.terminal import SharedCommand, printable, results, results_lost, say, team
@@ -27,7 +27,10 @@ from meetsafe.support.choices import EFFORTS
 @click.option("--effort", type=click.Choice(EFFORTS), default="default")
 @click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")
 @click.option("--certify", is_flag=True, help="Prove a bound too; needs a smoothed sentinel.")
-@click.option("--max-evasion", metavar="RATE", help="Exit with 1 if more evade than this, as 20%.")
+@click.option("--transfer-from", metavar="MODEL", help="Also make an attack on this other model.")
+@click.option(
+    "--max-evasion", metavar="RATE", help="Exit with 1 if more evade within the budget, as 20%."
+)
 @click.option(
     "--work-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -62,7 +65,7 @@ def audit(
     limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
     if output is not None:
         check_replaceable(output, report_kind(output))
-    loading = {name: options.pop(name) for name in LOADING} | {"exact": options["exact"]}
+    loading = popped_loading(options)
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
     report = meetsafe.audit(
         meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options

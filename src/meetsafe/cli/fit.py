@@ -7,6 +7,7 @@ import meetsafe
 from meetsafe.cli.options import (
     MODEL_HELP,
     RegistryOption,
+    backbone_option,
     exact_option,
     given,
     model_options,
@@ -28,6 +29,9 @@ from meetsafe.detection.registry import DETECTORS
 @click.option("--detector", cls=RegistryOption, registry=DETECTORS, default="default")
 @click.option("--layer", multiple=True, help="A layer for the detector to read. May be repeated.")
 @set_option("detector", "components=16")
+@backbone_option(
+    "A pretrained network to build a sentinel on: auto, none, a model name or a local folder."
+)
 @new_sentinel_options
 @click.option("--smoothing", type=float, help="Noise for the sentinel.  [default: as hardened]")
 @exact_option

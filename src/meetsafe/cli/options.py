@@ -71,8 +71,24 @@ class RegistryOption(click.Option):
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user set."""
-    return {name: value for name, value in options.items() if value not in (None, ())}
+    """Return the options that the user set. `backbone` is present only if it was set."""
+    return {n: value for n, value in options.items() if value not in (None, ()) or n == "backbone"}
+
+
+def popped_loading(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options that load a guard, and return them with `exact`, for `meetsafe.load`."""
+    loading = {name: options.pop(name) for name in LOADING if name in options}
+    return loading | {"exact": options["exact"]}
+
+
+def backbone_option(text: str) -> Decorator:
+    """The --backbone option. A command gets it only if it was given, since None means none."""
+
+    def keep(ctx: click.Context, param: click.Parameter, name: str | None) -> None:
+        if name is not None:
+            ctx.params["backbone"] = None if name.lower() == "none" else name
+
+    return click.option("--backbone", metavar="NAME", callback=keep, expose_value=False, help=text)
 
 
 def output_option(text: str, *, folder: bool = False, **settings: Any) -> Decorator:
@@ -102,6 +118,9 @@ device_option = click.option(
 size_option = click.option(
     "--size", callback=parse_size, help="The model's input: 224 or HxW.  [default: the images']"
 )
+depth_option = click.option(
+    "--depth", type=int, help="The bits that deep images use, such as 12.  [default: the images']"
+)
 space_option = click.option(
     "--space",
     type=click.Choice(SPACES),
@@ -123,27 +142,41 @@ normalising_options = _together(
     click.option("--mean", callback=_numbers, help="For a model that takes normalised input."),
     click.option("--std", callback=_numbers, help="With --mean: 0.229,0.224,0.225, or one number."),
 )
-model_options = _together(normalising_options, size_option, loading_options)
-sentinel_weights_option = click.option(
-    "--sentinel-weights", type=Path, metavar="FILE", help="Weights to load into the sentinel."
-)
+model_options = _together(normalising_options, size_option, depth_option, loading_options)
 new_sentinel_options = _together(
-    click.option("--sentinel", metavar="MODEL", help="A robust second model, from `harden`."),
-    sentinel_weights_option,
+    click.option(
+        "--sentinel",
+        metavar="MODEL",
+        multiple=True,
+        help="A robust second model, from `harden`. May be repeated.",
+    ),
+    click.option("--sentinel-weights", type=Path, metavar="FILE", help="As --weights, for it."),
     click.option("--sentinel-mean", callback=_numbers, help="As --mean, for the sentinel."),
     click.option("--sentinel-std", callback=_numbers, help="As --std, for the sentinel."),
     click.option("--sentinel-size", callback=parse_size, help="[default: its own, or the model's]"),
 )
 sentinel_options = _together(
-    click.option("--sentinel", metavar="MODEL", help="The guard's sentinel, if given as code."),
-    sentinel_weights_option,
+    click.option(
+        "--sentinel",
+        metavar="MODEL",
+        multiple=True,
+        help="The guard's sentinel, if given as code. Repeat it for several, in order.",
+    ),
+    click.option(
+        "--sentinel-weights",
+        type=Path,
+        metavar="FILE",
+        multiple=True,
+        help="Weights to load into each sentinel, in the same order.",
+    ),
+    backbone_option("A local copy of the guard's backbone."),
 )
 guard_options = _together(
     click.option("--model", help="The guard's model. Not needed for a hub's or a checkpoint."),
     loading_options,
     sentinel_options,
 )
-LOADING = ("model", "weights", "device", "batch_size", "sentinel", "sentinel_weights")
+LOADING = ("model", "weights", "device", "batch_size", "sentinel", "sentinel_weights", "backbone")
 exact_option = click.option(
     "--exact", is_flag=True, help="Run the model itself, not a faster copy."
 )

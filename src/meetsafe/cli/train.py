@@ -6,6 +6,7 @@ from click.core import ParameterSource
 
 from meetsafe.cli.options import (
     data_dir_option,
+    depth_option,
     device_option,
     normalising_options,
     output_option,
@@ -16,7 +17,7 @@ from meetsafe.cli.options import (
 from meetsafe.cli.terminal import SharedCommand, printable, say, team
 from meetsafe.support import choices
 
-LOADING = ("weights", "mean", "std", "size", "device")
+LOADING = ("weights", "mean", "std", "size", "depth", "device")
 
 
 @click.command(cls=SharedCommand, epilog=f"Published data sets: {', '.join(choices.DATA_SETS)}.")
@@ -62,6 +63,7 @@ LOADING = ("weights", "mean", "std", "size", "device")
 )
 @click.option("--test", type=click.Path(exists=True, path_type=Path), help="Images to test on.")
 @size_option
+@depth_option
 @data_dir_option
 @device_option
 @seed_option
@@ -87,6 +89,9 @@ def train(
       meetsafe train cifar10 -o bayes.safetensors --from net.safetensors --bayesian all
     """
     from meetsafe.auditing.metrics import accuracy_on
+    from meetsafe.data.geometry import Geometry
+    from meetsafe.data.images import common_shape, with_depth
+    from meetsafe.data.labels import Classes, classes_in
     from meetsafe.data.published import named_or_own
     from meetsafe.models.checkpoints import KIND
     from meetsafe.models.classifier import wrap
@@ -105,7 +110,13 @@ def train(
     recipe = Recipe.usual(fine_tuning=base is not None, **settings)
     (training, testing), device = named_or_own(data, test, data_dir), loading.get("device")
     if base is None:
-        classifier, examples = None, Examples.read(training, loading.get("size"))
+        classifier, names = None, training.class_names
+        shape = common_shape(training.source, loading.get("size"))
+        geometry = with_depth(Geometry(*shape), training.source, loading.get("depth"))
+        classes = (
+            Classes(len(names), names) if names else classes_in(training.source, training.labels)
+        )
+        examples = Examples.shaped(training, geometry, classes)
     else:
         classifier = wrap(base, training.source, **loading)[0]
         examples = Examples.shaped(training, classifier.geometry, classifier.classes)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.ascent import projected_ascent
-from meetsafe.attacks.base import Attack
-from meetsafe.attacks.budget import Budget, per_image
+from meetsafe.attacks.base import Attack, Best
+from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
@@ -27,7 +27,7 @@ WIN_BONUS = 1e3
 
 @dataclass(frozen=True)
 class OwnBudget(Attack):
-    """An attack that its own options limit, so that it needs no eps."""
+    """An attack that its own options limit, so it takes no eps."""
 
     norms: ClassVar[tuple[str, ...]] = ("linf",)
     needs_budget: ClassVar[bool] = False
@@ -115,24 +115,15 @@ def ascend_change(
     return 2 * point - 1
 
 
-class Strongest:
-    """Each image's strongest candidate so far, kept without waiting for the device."""
-
-    def __init__(self, task: Task) -> None:
-        self.task, self.images = task, task.clean
-        self.merit = task.clean.new_full((len(task),), -torch.inf)
-
-    def offer(self, images: Tensor, response: Response) -> None:
-        merit = gain(self.task, response) + WIN_BONUS * self.task.goal.won(response)
-        better = merit > self.merit
-        self.images = torch.where(per_image(better), images, self.images)
-        self.merit = torch.where(better, merit, self.merit)
+def strength(task: Task, response: Response) -> Tensor:
+    """Return the merit by which candidates are ranked: any win first, and then the gain."""
+    return gain(task, response) + WIN_BONUS * task.goal.won(response)
 
 
 def strongest_of(task: Task, candidates: Iterable[Tensor]) -> Tensor:
-    """For each image, the strongest of these batches. It takes no gradients."""
-    strongest = Strongest(task)
+    """Return each image's strongest candidate among these batches. It takes no gradients."""
+    best = Best(task.clean)
     for candidate in candidates:
         images = task.budget.rounded(candidate.clamp(0, 1))
-        strongest.offer(images, task.respond(images))
-    return strongest.images
+        best.offer(images, strength(task, task.respond(images)))
+    return best.images

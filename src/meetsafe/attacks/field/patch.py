@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.ascent import projected_ascent
+from meetsafe.attacks.base import Best
 from meetsafe.attacks.field.common import (
     ANY_IMAGE,
     MOMENTUM,
     OwnBudget,
-    Strongest,
     check_at_most,
     gain,
     gradient_through,
     normalised,
+    strength,
     uniform,
 )
 from meetsafe.attacks.field.universal import ENOUGH_MARGIN, Learned
@@ -68,21 +69,21 @@ class Patch(OwnBudget):
         return f"a patch on {100 * self.area:g}% of the image"
 
     def search(self, task: Task) -> Tensor:
-        side, strongest = patch_side(task, self.area), Strongest(task)
+        side, best = patch_side(task, self.area), Best(task.clean)
         down, across = (_random_span(task, side, length) for length in task.clean.shape[2:])
         mask = down[:, None, :, None] & across[:, None, None]
 
         def gradient_at(point: Tensor) -> Tensor:
             images = task.budget.rounded(point)
             gradient, response = task.ascent(images, lambda response: gain(task, response))
-            strongest.offer(images, response)
+            best.offer(images, strength(task, response))
             return normalised(gradient * mask)
 
         last = projected_ascent(
             gradient_at, task.clean, ANY_IMAGE, self.steps, step_size=self.step_size, momentum=0.5
         )
-        strongest.offer(last, task.respond(task.budget.rounded(last)))
-        return strongest.images
+        best.offer(last, strength(task, task.respond(task.budget.rounded(last))))
+        return best.images
 
 
 def _random_span(task: Task, side: int, length: int) -> Tensor:

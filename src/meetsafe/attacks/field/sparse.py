@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.field.common import MOMENTUM, OwnBudget, Strongest, gain, normalised
+from meetsafe.attacks.base import Best
+from meetsafe.attacks.field.common import MOMENTUM, OwnBudget, gain, normalised, strength
 from meetsafe.attacks.task import Task
 
 
@@ -32,16 +33,16 @@ class Sparse(OwnBudget):
         return f"{self.pixels:,} pixel{'s' * (self.pixels != 1)}"
 
     def search(self, task: Task) -> Tensor:
-        clean, strongest = task.clean, Strongest(task)
+        clean, best = task.clean, Best(task.clean)
         most = min(self.pixels, clean[0, 0].numel())
         images, heading = clean, torch.zeros_like(clean)
         for _ in range(self.steps):
             gradient, response = task.ascent(images, lambda response: gain(task, response))
-            strongest.offer(images, response)
+            best.offer(images, strength(task, response))
             heading = normalised(gradient).add_(heading, alpha=MOMENTUM)
             corners = (heading > 0).to(clean)
             worth = (heading * (corners - clean)).sum(1).flatten(1)
             chosen = torch.zeros_like(worth).scatter_(1, worth.topk(most).indices, 1.0)
             images = torch.where(chosen.view_as(clean[:, :1]) > 0, corners, clean)
-        strongest.offer(images, task.respond(images))
-        return strongest.images
+        best.offer(images, strength(task, task.respond(images)))
+        return best.images

@@ -17,6 +17,23 @@ from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model
 
 
+def loaded_source(source: ModelLike, victim: Classifier) -> Classifier:
+    """Return the source as a classifier of the victim's images, on the victim's device."""
+    device = None if isinstance(source, nn.Module | Model) else victim.device
+    model = resolve_model(source, device=device)
+    model = replace(model, takes=model.geometry.shape if model.geometry else None)
+    try:
+        loaded = checked(model, victim.geometry, victim.seed, None)
+    except ValueError as error:
+        raise ValueError(
+            f"the source must classify images shaped {victim.geometry.shape}; "
+            "wrap it in a module that resizes them"
+        ) from error
+    if loaded.device != victim.device:
+        raise ValueError(f"the source is on {loaded.device}; move it to {victim.device}")
+    return loaded
+
+
 @dataclass(frozen=True)
 class Transfer(Augmented):
     """`Augmented`, with every gradient taken from the model `source`. The victim is never asked.
@@ -40,28 +57,13 @@ class Transfer(Augmented):
         first = next(iter(tasks), None)
         if first is None:
             return self
-        source = Unguarded(self._loaded(first.objective.classifier))
+        if self.source is None:
+            raise ValueError("transfer needs a model to attack: give source= (--set source=NAME)")
+        source = Unguarded(loaded_source(self.source, first.objective.classifier))
         return Prepared(partial(self._search_on, source))
 
     def search(self, task: Task) -> Tensor:
         return self.prepared([task]).search(task)
-
-    def _loaded(self, victim: Classifier) -> Classifier:
-        if self.source is None:
-            raise ValueError("transfer needs a model to attack: give source= (--set source=NAME)")
-        device = None if isinstance(self.source, nn.Module | Model) else victim.device
-        model = resolve_model(self.source, device=device)
-        model = replace(model, takes=model.geometry.shape if model.geometry else None)
-        try:
-            source = checked(model, victim.geometry, victim.seed, None)
-        except ValueError as error:
-            raise ValueError(
-                f"the source must classify images shaped {victim.geometry.shape}; "
-                "wrap it in a module that resizes them"
-            ) from error
-        if source.device != victim.device:
-            raise ValueError(f"the source is on {source.device}; move it to {victim.device}")
-        return source
 
     def _search_on(self, source: Unguarded, task: Task) -> Tensor:
         own, other = source.classifier.classes.count, task.objective.classifier.classes.count

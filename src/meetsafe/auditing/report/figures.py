@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
@@ -24,9 +25,10 @@ def _drawn(findings: Findings) -> list[Outcome]:
 
 def roc_curves(findings: Findings) -> bytes:
     axes = new_axes(5.6, 3.8)
+    axes.set_prop_cycle(color=mpl.color_sequences["tab20"])
     for outcome in _drawn(findings):
         alarms, caught = roc(findings.clean.score, outcome.score[outcome.fooled])
-        style: dict[str, Any] = {"linestyle": "--"} if outcome.trial.aware else {}
+        style: dict[str, Any] = {"linestyle": "--"} if outcome.trial.knows_guard else {}
         if outcome.trial.name == "adaptive":
             style["color"] = "black"
         axes.plot(alarms, caught, label=outcome.trial.name, linewidth=1.4, **style)
@@ -34,7 +36,9 @@ def roc_curves(findings: Findings) -> bytes:
     axes.set(xlabel="False alarms", ylabel="Caught", xlim=(-0.01, 1), ylim=(0, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
+    axes.legend(
+        frameon=False, fontsize=8, labelspacing=0.2, loc="upper left", bbox_to_anchor=(1, 1)
+    )
     return svg(axes)
 
 
@@ -74,7 +78,8 @@ def reliability_diagram(calibration: Calibration, claim: str, outcome: str) -> b
 
 def score_distributions(findings: Findings) -> bytes:
     rows = [("clean", findings.clean.score, GREEN)] + [
-        (o.trial.name, o.score[o.fooled], RED if o.trial.aware else BLUE) for o in _drawn(findings)
+        (o.trial.name, o.score[o.fooled], RED if o.trial.knows_guard else BLUE)
+        for o in _drawn(findings)
     ]
     axes, jitter = new_axes(11.2, 0.9 + 0.3 * len(rows)), np.random.default_rng(0)
     for place, (_, scores, colour) in enumerate(rows):

@@ -12,7 +12,7 @@ from meetsafe.auditing.report import figures
 from meetsafe.auditing.report.charts import data_url, rendered
 from meetsafe.data.geometry import to_picture
 
-GALLERY = ("adaptive", "adaptive", "cw with eq. 8", "pgd", "deepfool", "fgsm")
+GALLERY = ("adaptive", "cw with eq. 8", "pgd", "augmented", "patch", "corruption")
 
 
 def _png(pixels: Tensor) -> str:
@@ -22,10 +22,10 @@ def _png(pixels: Tensor) -> str:
 
 
 def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
-    """For each attack shown, the first image that it fooled the model on and that is not taken."""
-    named, taken = {o.trial.name: o for o in findings.rows}, set()
+    """Yield one successful example of each attack in the gallery, each on another image."""
+    named, taken = {o.trial.name: o for o in findings.outcomes}, set()
     classes, signals = findings.guard.classes, list(findings.clean.signals)
-    for outcome in map(named.__getitem__, GALLERY):
+    for outcome in (named[name] for name in GALLERY if name in named):
         rows = [
             row for row in range(len(outcome.images)) if outcome.fooled[row] and row not in taken
         ]
@@ -48,6 +48,7 @@ def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
 
 
 def render(findings: Findings, summary: dict[str, Any]) -> str:
+    """Return the page for these findings and their summary."""
     charts = {
         "roc": figures.roc_curves(findings),
         "budget": figures.evasion_against_budget(findings, summary["curve"]),

@@ -29,6 +29,7 @@ def _area(measured: dict[str, Any]) -> str:
 
 
 def print_report(report: Report, stream: TextIO) -> None:
+    """Print the verdict, the tables of attacks and the checks."""
     summary = report.to_dict()
     console = Console(file=stream, width=WIDTH, markup=False, highlight=False)
     console.print(*summary["verdict"], sep="\n", style="bold")
@@ -42,14 +43,19 @@ def print_report(report: Report, stream: TextIO) -> None:
     console.print(
         f"Worst case with 8-bit images: {describe(summary['evasion']['worst_case_8_bit'])}"
     )
-    for aware, title in [(False, "Guard unknown"), (True, "Guard known")]:
+    beyond = summary["attacks_beyond_budget"]
+    for title, rows in {
+        "Guard unknown": [row for row in summary["attacks"] if not row["knows_guard"]],
+        "Guard known": [row for row in summary["attacks"] if row["knows_guard"]],
+        "Beyond the budget": beyond,
+    }.items():
         headings = title, "Fooled the model", "Caught", "AUROC", "Wrong and accepted"
         table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for row in summary["attacks"]:
-            if row["knows_guard"] == aware:
-                shares = _share(row["success"]), _share(row["caught"])
-                table.add_row(row["name"], *shares, _area(row["auroc"]), _share(row["evasion"]))
+        for row in rows:
+            shares = _share(row["success"]), _share(row["caught"])
+            table.add_row(row["name"], *shares, _area(row["auroc"]), _share(row["evasion"]))
         console.print(table)
+    console.print(*(f"Budget of {row['name']}: {row['budget']}" for row in beyond), "", sep="\n")
     for check in summary["checks"]:
         console.print(
             f"{'ok    ' if check['passed'] else 'FAILED'} {check['name']}: {check['detail']}"
