@@ -8,7 +8,6 @@ import pytest
 from helpers import write_folder
 
 import meetsafe
-from meetsafe.attacks.budget import NORMS
 from meetsafe.auditing.trials import EFFORTS
 from meetsafe.bayes.posteriors import POSTERIORS
 from meetsafe.bayes.priors import PRIORS
@@ -20,7 +19,6 @@ from meetsafe.papers.avila import scales as avila
 from meetsafe.papers.stenhuis import scales as stenhuis
 from meetsafe.support import choices
 from meetsafe.support.registry import Registry
-from meetsafe.training import recipe
 
 
 @dataclass
@@ -103,13 +101,9 @@ def test_help_lists_every_name_with_those_of_plugins(command, words, registry, t
 
 def test_the_commands_offer_exactly_what_the_library_has():
     for offered, known in [
-        (choices.NORMS, NORMS),
         (choices.EFFORTS, EFFORTS),
         ([*choices.ARCHITECTURES, "sentinel"], BODIES),
-        (choices.DATA_SETS, published.NAMES),
-        (choices.REGIMES, recipe.REGIMES),
-        (choices.OPTIMISERS, recipe.OPTIMISERS),
-        (choices.SPACES, recipe.SPACES),
+        (choices.DATA_SETS, [*published.TORCHVISION, "tiny-imagenet"]),
         (choices.POSTERIORS, POSTERIORS),
         (choices.PRIORS, PRIORS),
         (choices.SCALES, avila.SCALES),

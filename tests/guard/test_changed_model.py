@@ -9,6 +9,9 @@ import torch
 from helpers import fit
 
 import meetsafe
+from meetsafe.models import assets
+from meetsafe.models.names import resolve_model
+from meetsafe.support.ownership import running_command
 
 
 def fused_step(model):
@@ -70,3 +73,19 @@ def test_a_child_forked_during_a_pass_can_judge(model, guard_file, clean):
         os._exit(len(guard(clean[:2])))
     thread.join()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def test_only_networks_that_others_can_reach_are_read_again(model_name, clean, monkeypatch):
+    read = []
+    monkeypatch.setattr("meetsafe.guard.judge.checksum", lambda module: read.append(module))
+
+    def reads(model):
+        guard = fit(model, clean[:50], detector="squeezing")
+        read.clear()
+        guard(clean[:1])
+        return len(read)
+
+    assert reads(assets.SENTINEL) == 0
+    assert reads(model_name) == reads(resolve_model(assets.SENTINEL)) == 1
+    with running_command():
+        assert reads(model_name) == 0

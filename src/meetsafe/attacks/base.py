@@ -62,7 +62,8 @@ class Attack(ABC):
         """Search, bring the result into the budget, and ask the exact objective about it."""
         # Indexing copies, so that no tensor made in inference mode meets autograd.
         task = task[torch.arange(len(task))]
-        with seeded(int(torch.randint(2**62, (), generator=task.generator)), task.clean.device):
+        seed = int(torch.randint(2**62, (), generator=task.generator))
+        with seeded(seed, task.objective.classifier.module_device):
             searched = self.as_searched(task)
             sent = task.budget.admit(self.search(searched), searched.clean)
         images, distance = self.received(sent, task), task.budget.distance(sent, searched.clean)

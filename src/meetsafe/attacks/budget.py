@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meetsafe.ops.squeezers import LEVELS, from_levels
+from meetsafe.support.choices import NORMS
 from meetsafe.support.feedback import warn
 
-NORMS = {"linf": "l-infinity", "l2": "l2"}
 # In grey levels: an l-infinity budget this near k/255 means k/255.
 NEAR_LEVEL = 0.1
 # In grey levels: room for float32's error in a pixel that is on the grid.

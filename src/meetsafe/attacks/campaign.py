@@ -47,7 +47,7 @@ class Campaign:
                 if good := [place for place in range(len(batch.rows)) if place not in batch.errors]:
                     yield task_of(batch)[torch.tensor(good)]
 
-        with plain_mode(), seeded(self.seed, device):
+        with plain_mode(), seeded(self.seed, self.objective.classifier.module_device):
             attack = self.attack.prepared(readable_tasks())
         with progress("Attacking", len(self.images)) as advance:
             for batch in self.images.batches():

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meetsafe.data.geometry import check_pixel_count
+from meetsafe.ops.devices import working_device
 
 Array = Tensor | NDArray[Any]
 
@@ -51,10 +52,17 @@ def as_tensor(array: Array) -> Tensor:
         # The copy undoes reversed strides, foreign byte order and read-only memory maps.
         return torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "f" else np.uint8))
     if isinstance(array, Tensor) and (array.is_floating_point() or array.dtype == torch.uint8):
-        return array.detach()
+        return array.detach().to(working_device(array.device))
     raise ValueError(
         f"pixels must be uint8 (0 to 255) or floats in [0, 1], not {array.dtype}; convert them"
     )
+
+
+def label_array(labels: Any) -> NDArray[Any]:
+    """Labels as an array of at least one axis. They may be, or may hold, tensors on any device."""
+    if isinstance(labels, list | tuple):
+        labels = [each.tolist() if isinstance(each, Tensor) else each for each in labels]
+    return np.atleast_1d(labels.tolist() if isinstance(labels, Tensor) else labels)
 
 
 def range_trouble(pixels: Tensor) -> str | None:

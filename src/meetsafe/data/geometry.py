@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from meetsafe.data.depth import Deep, is_between_levels
+from meetsafe.ops.resampling import LUMA
 from meetsafe.ops.squeezers import from_levels, to_bytes
 
 MAX_PIXELS = 80_000_000
@@ -17,7 +18,6 @@ MAX_PIXELS = 80_000_000
 MAX_ENLARGED = 16
 # Source pixels that the widest resampling filter reads on each side when it enlarges.
 FILTER_REACH = 4
-LUMA = (0.299, 0.587, 0.114)
 
 
 def check_pixel_count(width: int, height: int) -> None:

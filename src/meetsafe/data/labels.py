@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meetsafe.data.arrays import label_array
 from meetsafe.data.folders import LABEL_FILE
 from meetsafe.data.label_file import read_label_file
 from meetsafe.data.sources import FileSource, Source
@@ -105,7 +106,7 @@ def _indices_of(texts: Iterable[str], classes: Classes) -> dict[str, int | None]
 
 def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels") -> Tensor:
     """Check `count` labels, given as numbers or class names, and return them as indices."""
-    values = np.atleast_1d(labels.cpu().double() if isinstance(labels, Tensor) else labels)
+    values = label_array(labels)
     if values.shape not in {(count,), (count, 1)}:
         raise ValueError(f"{what}: expected {count}, one an image, but got shape {values.shape}")
     values = values.reshape(count)
@@ -149,7 +150,7 @@ def classes_in(source: Source, given: Any) -> Classes:
         raise ValueError(
             f"training needs labels: class folders, a {LABEL_FILE}, or 'labels' in an .npz"
         )
-    texts = np.unique(np.asarray(labels).astype(str)).tolist()
+    texts = np.unique(label_array(labels).astype(str)).tolist()
     numbers = list(_indices_of(texts, Classes(0)).values())
     if None not in numbers:
         classes = Classes(1 + max(number or 0 for number in numbers))

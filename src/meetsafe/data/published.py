@@ -8,6 +8,7 @@ import numpy as np
 
 from meetsafe.data.folders import find_images
 from meetsafe.data.sources import ArraySource, FileSource, Source, single_source
+from meetsafe.support.choices import DATA_SETS
 from meetsafe.support.feedback import first_line
 
 TORCHVISION = {
@@ -16,7 +17,6 @@ TORCHVISION = {
     "cifar10": "CIFAR10",
     "stl10": "STL10",
 }
-NAMES = (*TORCHVISION, "tiny-imagenet")
 TINY_IMAGENET = "http://cs231n.stanford.edu/tiny-imagenet-200.zip"
 TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
@@ -80,9 +80,9 @@ def published(name: str, split: str, root: Path) -> Labelled:
 def named_or_own(data: str, test: Path | None, root: Path) -> tuple[Labelled, Labelled | None]:
     """Training and test images, from a data set's name or from paths."""
     testing = None if test is None else Labelled(single_source(test, None))
-    if data.lower() in NAMES:
+    if data.lower() in DATA_SETS:
         name = data.lower()
         return published(name, "train", root), testing or published(name, "test", root)
     if not Path(data).exists():
-        raise ValueError(f"{data} is no folder, .npz file or data set ({', '.join(NAMES)})")
+        raise ValueError(f"{data} is no folder, .npz file or data set ({', '.join(DATA_SETS)})")
     return Labelled(single_source(data, None)), testing

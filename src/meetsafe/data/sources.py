@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from meetsafe.data.arrays import Array, as_batch, as_tensor
+from meetsafe.data.arrays import Array, as_batch, as_tensor, label_array
 from meetsafe.data.decode import decoded
 from meetsafe.data.depth import Deep
 from meetsafe.data.folders import find_images
@@ -157,7 +157,7 @@ class Spool(Source):
         with tempfile.TemporaryFile() as file:
             for source in stream:
                 labels = source.labels()
-                self._labels += [] if labels is None else np.asarray(labels).tolist()
+                self._labels += [] if labels is None else label_array(labels).tolist()
                 for row in range(len(source)):
                     if isinstance(pixels := source.pixels(row), Deep):
                         array = np.ascontiguousarray(pixels.samples)
@@ -253,7 +253,7 @@ def sources(
     if isinstance(images, Source):
         yield images
     elif isinstance(images, Tensor | np.ndarray):
-        yield ArraySource(images, channels, None if labels is None else np.atleast_1d(labels))
+        yield ArraySource(images, channels, None if labels is None else label_array(labels))
     elif isinstance(images, str | os.PathLike):
         yield _path_source(Path(images), channels, untrusted)
     elif isinstance(images, Image.Image):

@@ -12,7 +12,12 @@ from meetsafe.detection.base import Detector
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.judge import Judge, judging_execution
-from meetsafe.guard.old_formats import upgraded
+from meetsafe.guard.old_formats import (
+    UNTRANSFORMED,
+    restore_transform_input,
+    transform_input_of,
+    upgraded,
+)
 from meetsafe.guard.scorer import Scorer
 from meetsafe.models.classifier import Classifier, plain_mode
 from meetsafe.models.classifier.identity import fingerprint
@@ -47,6 +52,8 @@ def write_guard(path: PathLike, judge: Judge) -> None:
     tensors |= {f"calibration.{n}": getattr(scorer.calibration, n) for n in CALIBRATION_TENSORS}
     for place, each in enumerate(scorer.classifiers):
         facts = {key: getattr(each.model, key) for key in ("name", *REMEMBERED)}
+        if transform_input_of(each) is False:
+            facts[UNTRANSFORMED] = True
         networks.append({"fingerprint": judge.fingerprints[place], **facts})
         tensors[f"probe_logits.{place}"] = each(each.probe())
     header = {
@@ -87,6 +94,8 @@ def _rebuilt(
     def network(place: int, given: Given) -> Classifier:
         role, stored = "sentinel" if place else "model", header["networks"][place]
         classifier = _bound(role, stored, given, Geometry(**header["geometry"]), header["seed"])
+        if stored.get(UNTRANSFORMED):
+            restore_transform_input(classifier, tensors[f"probe_logits.{place}"])
         _check_answers(role, classifier, tensors[f"probe_logits.{place}"])
         return classifier
 
@@ -100,7 +109,7 @@ def _rebuilt(
     for place, description in enumerate(described):
         given = sentinels[place] if place < len(sentinels) else Given()
         if not isinstance(given.model, torch.nn.Module):
-            given = replace(given, device=classifier.device)
+            given = replace(given, device=classifier.module_device)
         rebuilt.append(Sentinel.rebuild(description, classifier=network(place + 1, given)))
     scorer = Scorer(classifier, detector, rebuilt)
     restore_buffers(scorer, tensors)

@@ -63,7 +63,8 @@ class Judge:
         self._checksums, self.execution = current, replace(self.execution, copies={})
 
     def _read_weights(self) -> list[object]:
-        return [(each.device, checksum(each.module)) for each in self.scorer.classifiers]
+        shared = (each for each in self.scorer.classifiers if not each.model.private)
+        return [(each.module_device, checksum(each.module)) for each in shared]
 
     @plain_mode()
     def verdict(self, pixels: Tensor) -> Verdict:

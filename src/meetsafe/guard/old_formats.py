@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meetsafe.models.classifier import Classifier
+from meetsafe.support.feedback import warn
+
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 
@@ -25,6 +28,8 @@ TAIL_TENSORS = {
     "sums.unit": "sum_unit",
 }
 HEAD = "detector.head."
+# This key marks a network that may be an Inception or a GoogLeNet with `transform_input` off.
+UNTRANSFORMED = "may_lack_transform_input"
 
 
 def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
@@ -44,7 +49,37 @@ def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         if signal["kind"] == "uncertainty":
             signal["chosen_layer"] = signal.pop("layer")
     _merge_tail_heads(detector, tensors)
+    for network in header["networks"]:
+        network[UNTRANSFORMED] = True
     return header, tensors
+
+
+def transform_input_of(classifier: Classifier) -> bool | None:
+    """Return that setting of an Inception or a GoogLeNet that we built, or None for any other."""
+    return (
+        getattr(classifier.module, "transform_input", None) if classifier.model.hub_name else None
+    )
+
+
+def restore_transform_input(classifier: Classifier, probe_logits: Tensor) -> None:
+    """Turn `transform_input` off if the stored logits show that it was off during the fit.
+
+    The first release left it off for a torchvision model that was given a file of weights.
+    """
+    if not transform_input_of(classifier):
+        return
+    module: Any = classifier.module
+    gaps = {}
+    for module.transform_input in (True, False):
+        logits = classifier(classifier.probe()).cpu()
+        gaps[module.transform_input] = float(torch.dist(logits, probe_logits))
+    module.transform_input = min(gaps, key=gaps.__getitem__)
+    if not module.transform_input:
+        warn(
+            f"this guard was fitted by a release that ran {classifier.model.hub_name} without "
+            "transform_input, and it still runs that way. Weights that were fine-tuned from the "
+            "published ones need that option, so fit a new guard"
+        )
 
 
 def _separate_sentinel(header: Header, tensors: Tensors) -> None:

@@ -69,10 +69,17 @@ class Verdict:
 
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
-        """Concatenate verdicts on this device."""
-        if len(parts) == 1 and parts[0].label.device == torch.device(device):
+        """Concatenate verdicts on this device. MPS has no float64, so it gets float32."""
+        device = torch.device(device)
+        if len(parts) == 1 and parts[0].label.device == device:
             return parts[0]
-        signals = {n: torch.cat([p.signals[n] for p in parts]).to(device) for n in parts[0].signals}
+
+        def join(pieces: list[Tensor]) -> Tensor:
+            whole = torch.cat(pieces)
+            narrow = device.type == "mps" and whole.is_floating_point()
+            return (whole.float() if narrow else whole).to(device)
+
+        signals = {name: join([p.signals[name] for p in parts]) for name in parts[0].signals}
         names = [each.name for each in fields(Verdict) if each.name != "signals"]
-        columns = {name: torch.cat([getattr(p, name) for p in parts]).to(device) for name in names}
+        columns = {name: join([getattr(p, name) for p in parts]) for name in names}
         return Verdict(signals=signals, **columns)

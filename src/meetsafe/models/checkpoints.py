@@ -12,6 +12,7 @@ from meetsafe.data.geometry import Geometry
 from meetsafe.models.architectures import Blueprint, Network
 from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
+from meetsafe.models.weights import resize_heads
 from meetsafe.support.feedback import first_line, warn
 from meetsafe.support.storage import PathLike, read_file, write_file
 
@@ -59,13 +60,12 @@ class Checkpoint:
             own = (name for name in tensors if name.startswith(f"{group}."))
             header[group] = {name.partition(".")[2]: tensors[name] for name in own}
         header["blueprint"] = header["blueprint"] and Blueprint(**header["blueprint"])
-        header["geometry"] = Geometry(**header["geometry"])
         if "geometry" not in (job := header["job"]):
             # The first release left these facts out of the job, but its header has them.
             # A sentinel's mean and std are its own, and say nothing of the model's.
             tuned = ["hub_name", "mean", "std"] if job.pop("input", None) is None else []
-            job |= {name: header[name] for name in ["class_names", *tuned]}
-            job["geometry"] = asdict(header["geometry"])
+            job |= {name: header[name] for name in ["class_names", "geometry", *tuned]}
+        header["geometry"] = Geometry(**header["geometry"])
         return cls(**header, trained_on=tensors["trained_on"])
 
     def network(self, bare: nn.Module | None = None) -> nn.Module:
@@ -85,11 +85,7 @@ class Checkpoint:
             raise ValueError("it needs its model's code: name that, and give this with --weights")
         module = from_hub(self.hub_name).module
         # The model may have been given a head for other classes.
-        for name, layer in list(module.named_modules()):
-            stored = self.weights.get(f"{name}.weight")
-            if type(layer) is nn.Linear and stored is not None and len(stored) != len(layer.weight):
-                head = nn.Linear(layer.in_features, len(stored), layer.bias is not None)
-                module.set_submodule(name, head)
+        resize_heads(module, self.weights)
         return module
 
     def _converted(self, network: nn.Module) -> nn.Module:

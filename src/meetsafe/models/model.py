@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.architectures import Blueprint
 from meetsafe.models.user_code import Neighbours
+from meetsafe.ops.devices import constant
 from meetsafe.ops.resampling import resampled
 
 ANY_BATCH = 2**31
@@ -25,6 +26,7 @@ class Model:
     `takes` is the module's own input shape, if batches must be resampled for it.
     `smoothing` is the deviation of the noise that `harden` trained it under.
     `neighbours` is the folder of the file that built it, if the user named one.
+    `private` says that we loaded the module and that nobody else can reach it to change it.
     """
 
     module: nn.Module
@@ -40,6 +42,7 @@ class Model:
     takes: tuple[int, int, int] | None = None
     smoothing: float = 0.0
     neighbours: Neighbours | None = None
+    private: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         # The folder is unpickled first, because the module's classes may be defined in it.
@@ -52,7 +55,7 @@ class Model:
         if self.mean is None and self.std is None:
             return images.clone()
         mean, std = (
-            images.new_tensor(values).view(-1, 1, 1)
+            constant(images, tuple(values)).view(-1, 1, 1)
             for values in (self.mean or (0.0,), self.std or (1.0,))
         )
         return (images - mean) / std

@@ -16,6 +16,7 @@ from meetsafe.models.model import Model
 from meetsafe.models.user_code import Neighbours, imported
 from meetsafe.models.weights import load_weights
 from meetsafe.support.feedback import first_line
+from meetsafe.support.ownership import in_command
 from meetsafe.support.storage import PathLike, kind_of
 
 ModelLike = nn.Module | Model | PathLike
@@ -79,7 +80,7 @@ def resolve_model(
     if isinstance(model, nn.Module | Model):
         if weights is not None or device is not None:
             raise ValueError("weights= and device= go with a model name; set up a module yourself")
-        given = model if isinstance(model, Model) else Model(model)
+        given = replace(model, private=False) if isinstance(model, Model) else Model(model)
         if any(weight.is_inference() for weight in given.module.parameters()):
             # Autograd refuses weights that were made in inference mode, but not their copies.
             with torch.inference_mode(False):
@@ -94,4 +95,5 @@ def resolve_model(
     with torch.inference_mode(False):
         loaded = _from_name(os.fspath(model), None if weights is None else Path(weights), device)
         loaded.module.to(device)
-    return loaded
+    # A user's function may return a module that the rest of their program holds too.
+    return replace(loaded, private=loaded.neighbours is None or in_command.get())

@@ -3,20 +3,19 @@
 Luminance is not rounded and shapes are interpolated, since either step would have no gradient.
 """
 
-from functools import cache, lru_cache
-
 import torch
 from torch import Tensor
 
+from meetsafe.ops.devices import cached_constant, constant
+from meetsafe.ops.resampling import LUMA
+
 FEATURES = 36
-LUMA = (0.299, 0.587, 0.114)
 WINDOW_REACH, WINDOW_SPREAD = 3, 7 / 6
 NEIGHBOURS = ((0, 1), (1, 0), (1, 1), (-1, 1))
 TINY, FLAT = 1e-12, 1e-9
 
 
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)
+@cached_constant
 def _window(length: int) -> Tensor:
     """Gaussian smoothing along one axis, as a matrix. Beyond the edge there is zero."""
     offsets = (torch.arange(length)[:, None] - torch.arange(length)).double()
@@ -25,8 +24,7 @@ def _window(length: int) -> Tensor:
     return weights * (offsets.abs() <= WINDOW_REACH) / total.sum()
 
 
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)
+@cached_constant
 def _halving(length: int) -> Tensor:
     """Antialiased bicubic shrinking along one axis, as a matrix. Edges are mirrored."""
     half = max(1, length // 2)
@@ -40,25 +38,26 @@ def _halving(length: int) -> Tensor:
     return matrix / matrix.sum(1, keepdim=True)
 
 
-@cache
-@torch.inference_mode(False)
-def _shape_table() -> tuple[Tensor, Tensor]:
+@cached_constant
+def _shape_table() -> Tensor:
     """Generalised Gaussians' shapes, and E[|x|]² / E[x²] for each, which rises with the shape."""
     shapes = torch.linspace(0.2, 10, 9801, dtype=torch.float64)
-    return shapes, (2 * (2 / shapes).lgamma() - (1 / shapes).lgamma() - (3 / shapes).lgamma()).exp()
+    logs = 2 * (2 / shapes).lgamma() - (1 / shapes).lgamma() - (3 / shapes).lgamma()
+    return torch.stack([shapes, logs.exp()])
 
 
 def shape_for(ratio: Tensor) -> tuple[Tensor, Tensor]:
     """The shape with this ratio of moments, and the ratio as held to the table's range."""
-    shapes, ratios = (column.to(ratio.device) for column in _shape_table())
-    ratio = ratio.double().clamp(ratios[0], ratios[-1])
+    ratio = ratio.double()
+    shapes, ratios = _shape_table(ratio)
+    ratio = ratio.clamp(ratios[0], ratios[-1])
     above = torch.searchsorted(ratios, ratio.detach().contiguous()).clamp(1, len(ratios) - 1)
     share = (ratio - ratios[above - 1]) / (ratios[above] - ratios[above - 1])
     return shapes[above - 1].lerp(shapes[above], share), ratio
 
 
 def _normalised(luma: Tensor) -> Tensor:
-    rows, columns = (_window(length).to(luma) for length in luma.shape[1:])
+    rows, columns = (_window(luma, length) for length in luma.shape[1:])
     mean = rows @ luma @ columns
     variance = rows @ luma.square() @ columns - mean.square()
     deviation = luma - mean
@@ -90,8 +89,8 @@ def _statistics(luma: Tensor) -> Tensor:
 def brisque_features(images: Tensor) -> Tensor:
     """Float64, (N, 36): 18 statistics of the luminance at full size, then 18 at half."""
     # Local variance is a difference of large squares, which float32 would lose in flat regions.
-    weights = LUMA if images.shape[1] == 3 else [1 / images.shape[1]] * images.shape[1]
-    levels = 255 * images.new_tensor(weights, dtype=torch.float64)
-    luma = (images * levels.view(-1, 1, 1)).sum(1)
-    rows, columns = (_halving(length).to(luma) for length in luma.shape[1:])
+    weights = LUMA if images.shape[1] == 3 else (1 / images.shape[1],) * images.shape[1]
+    images = images.double()
+    luma = (images * (255 * constant(images, weights)).view(-1, 1, 1)).sum(1)
+    rows, columns = (_halving(luma, length) for length in luma.shape[1:])
     return torch.cat([_statistics(luma), _statistics(rows @ luma @ columns.T)], 1)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from meetsafe.ops.devices import constant
+
 SRGB_TO_XYZ = (
     (0.412453, 0.357580, 0.180423),
     (0.212671, 0.715160, 0.072169),
@@ -20,7 +22,7 @@ def rgb_to_lab(images: Tensor) -> Tensor:
     """sRGB in [0, 1] to L*, a* and b*, along axis 1."""
     curved = ((images.clamp(min=0.04045) + 0.055) / 1.055) ** 2.4
     linear = curved.where(images > 0.04045, images / 12.92)
-    matrix = images.new_tensor(SRGB_TO_XYZ) / images.new_tensor(D65_WHITE)[:, None]
+    matrix = constant(images, SRGB_TO_XYZ) / constant(images, D65_WHITE)[:, None]
     xyz = torch.einsum("ij,nj...->ni...", matrix, linear)
     roots = xyz.clamp(min=0.008856) ** (1 / 3)
     x, y, z = roots.where(xyz > 0.008856, 7.787 * xyz + 16 / 116).unbind(1)

@@ -3,13 +3,15 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from meetsafe.ops.devices import constant
+
 LUMA = (0.299, 0.587, 0.114)
 
 
 def resampled(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
     """The images as (N, *shape). Grey is repeated, and colour becomes ITU-R 601 luma."""
     if (images.shape[1], shape[0]) == (3, 1):
-        images = (images * images.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        images = (images * constant(images, LUMA).view(3, 1, 1)).sum(1, keepdim=True)
     if images.shape[2:] != shape[1:]:
         images = F.interpolate(images, shape[1:], mode="bilinear", antialias=True)
     return images.expand(-1, *shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.models.classifier import Execution
+from meetsafe.models.classifier import Execution, plain_mode
 from meetsafe.ops.certificates import Vote, most_hits
 from meetsafe.ops.margins import supports
 
@@ -50,7 +50,7 @@ class Certifier:
             )
         return cls(logits, smoothing, needed - ROUNDING, samples, allowed)
 
-    @torch.no_grad()
+    @plain_mode()
     def holds(self, image: Tensor, label: int, generator: torch.Generator, batch_size: int) -> bool:
         """Whether the image is certified. Sampling stops as soon as it cannot be."""
         hits = torch.zeros((), dtype=torch.long)

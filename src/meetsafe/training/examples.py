@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.hashes import image_hashes
-from meetsafe.data.images import ImageSet, common_shape
+from meetsafe.data.images import ImageSet, common_shape, with_depth
 from meetsafe.data.labels import Classes, classes_in, find_labels
 from meetsafe.data.published import Labelled
 from meetsafe.ops.resampling import resampled
-from meetsafe.ops.squeezers import to_bytes
+from meetsafe.ops.squeezers import from_levels, to_bytes
 
 PADDING = 4
 READ_VALUES = 4_000_000
@@ -47,7 +47,7 @@ class Examples:
     @classmethod
     def read(cls, data: Labelled, size: int | tuple[int, int] | None = None) -> Self:
         """Read images for a new network, whose input and classes follow from the data."""
-        geometry = Geometry(*common_shape(data.source, size))
+        geometry = with_depth(Geometry(*common_shape(data.source, size)), data.source)
         names = data.class_names
         classes = Classes(len(names), names) if names else classes_in(data.source, data.labels)
         return cls.shaped(data, geometry, classes)
@@ -97,4 +97,4 @@ def augmented(pixels: Tensor, draws: Tensor) -> Tensor:
     columns = left + torch.where(mirrored > 0, columns.flip(0), columns)
     rows = each.view(-1, 1, 1) * padded.shape[1] + top + rows[:, None]
     chosen = padded.view(-1, channels).index_select(0, (rows * padded.shape[2] + columns).flatten())
-    return chosen.view(pixels.shape).permute(0, 3, 1, 2) / 255
+    return from_levels(chosen.view(pixels.shape).permute(0, 3, 1, 2))

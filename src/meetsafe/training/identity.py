@@ -79,6 +79,8 @@ def resumed(path: Path, job: dict[str, Any], team: Team) -> Checkpoint | None:
 
 
 def _matches(stored: Any, wanted: Any, tolerance: float | None) -> bool:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        return stored.items() <= wanted.items()
     if tolerance is None or wanted is None or len(stored) != len(wanted):
         return bool(stored == wanted)
     return math.dist(stored, wanted) <= tolerance * math.hypot(*stored)

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from meetsafe.bayes.layers import check_choices
 from meetsafe.models.architectures import BODIES
+from meetsafe.support.choices import OPTIMISERS, SPACES
+from meetsafe.support.choices import REGIMES as REGIMES
 from meetsafe.support.registry import check_choice
 
-REGIMES = ("plain", "al", "rce")
-OPTIMISERS = ("sgd", "adamw")
-SPACES = ("auto", "pixel", "normalised")
 # Ávila (2025) uses Adam, and states no schedule.
 BAYESIAN: dict[str, Any] = {
     "epochs": 30,

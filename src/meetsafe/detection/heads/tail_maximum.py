@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.detection.heads.base import Head, Samples
+from meetsafe.ops.devices import constant
 
 TAIL = (0.8, 0.98)
 # A noise-tolerant column counts up to the first level. It counts again only beyond the level that
@@ -87,5 +88,5 @@ class TailMaximum(Head):
         if not self.noise_tolerant:
             return columns
         # The flat part must tie to the last bit, in ONNX too, which rounds plain numbers.
-        counted = columns.new_tensor([COUNTED])
+        counted = constant(columns, (COUNTED,))
         return columns.minimum(counted) + (columns - counted - self.flat_width).relu()

@@ -76,10 +76,9 @@ class Noise(Signal):
         return (floor - self.slope * detail)[:, None]
 
     def _floor_and_detail(self, images: Tensor) -> Tensor:
-        # cuDNN convolves float32 with 10-bit mantissas by default, which would swamp the floor.
-        precision = torch.float64 if images.is_cuda else torch.float32
-        maps = F.conv2d(images.to(precision), self.filters.to(precision), None, self.stride(images))
+        # TF32's rounding would swamp the floor, so this relies on `plain_mode`.
+        maps = F.conv2d(images, self.filters, None, self.stride(images))
         quiet, detail = maps[:, :-1].square().sum(1) + SILENCE, maps[:, -1].square() + SILENCE
         pairs = quiet[:, 1:] + quiet[:, :-1]
         floor = -(4 / (pairs[..., 1:] + pairs[..., :-1])).mean((1, 2)).log()
-        return torch.stack([floor, detail.log().mean((1, 2))], 1).float()
+        return torch.stack([floor, detail.log().mean((1, 2))], 1)

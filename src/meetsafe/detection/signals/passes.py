@@ -58,8 +58,8 @@ class HeadPasses(Passes):
         if LOGITS not in self.layers:
             return found
         with shared_noise(key.generator(0)):
-            rows = trace.features[self.feed].flatten(1).to(self.head.weight.dtype)
-            drawn = self.sign * self.head.passes(rows, 2 * count).float()
+            rows = trace.features[self.feed].flatten(1).to(self.head.weight)
+            drawn = self.sign * self.head.passes(rows, 2 * count).to(trace.logits)
         logits = drawn.take_along_dim(key.picks(images, count)[..., None], 0)
         return [logits if n == LOGITS else each for n, each in zip(self.layers, found, strict=True)]
 

@@ -55,5 +55,5 @@ class Uncertainty(Signal):
             return features
         path = classifier.description.layers[self.chosen_layer].path
         weight = classifier.module.get_parameter(f"{path}.weight")
-        outputs = features @ weight.detach().float().T
+        outputs = features @ weight.detach().to(features.device, torch.float32).T
         return outputs if len(weight) > 1 else torch.cat([0 * outputs, outputs], -1)

@@ -24,6 +24,7 @@ from meetsafe.models.classifier.modes import eval_mode, running
 from meetsafe.models.classifier.outputs import Squashes, find_scores, to_logits
 from meetsafe.models.classifier.tuning import fastest_copy
 from meetsafe.models.model import ANY_BATCH, Model
+from meetsafe.ops.devices import working_device
 from meetsafe.ops.layout import channels_last
 from meetsafe.support.feedback import progress
 from meetsafe.support.randomness import seeded
@@ -78,8 +79,13 @@ class Classifier:
         return self.model.module
 
     @property
-    def device(self) -> torch.device:
+    def module_device(self) -> torch.device:
         return _first_weight(self.module).device
+
+    @property
+    def device(self) -> torch.device:
+        """Where images and results are kept: on the module's device, or for MPS on the CPU."""
+        return working_device(self.module_device)
 
     @property
     def classes(self) -> Classes:
@@ -88,7 +94,7 @@ class Classifier:
 
     @property
     def batch_size(self) -> int:
-        values = CPU_BATCH_VALUES if self.device.type == "cpu" else GPU_BATCH_VALUES
+        values = CPU_BATCH_VALUES if self.module_device.type == "cpu" else GPU_BATCH_VALUES
         usual = min(MAX_BATCH, max(8, values // math.prod(self.geometry.shape)))
         return self.given_batch_size or usual
 
@@ -136,13 +142,14 @@ class Classifier:
         for name in set(layers) - {LOGITS} - known.keys():
             raise unknown_layer(name, known, self.description.blocks)
         taps = {name: known[name] for name in layers if name != LOGITS}
+        device = self.device
         with running if self.copy else eval_mode(self.module):
-            parts = [self._averaged(part, taps) for part in self._split(images.to(self.device))]
+            parts = [self._averaged(part, taps) for part in self._split(images.to(device))]
         outputs = parts[0]
         if len(parts) > 1:
             outputs = {name: torch.cat([part[name] for part in parts]) for name in outputs}
-        logits = outputs[LOGITS][..., 0]
-        return Trace(logits, logits.argmax(1), {name: outputs[name] for name in layers})
+        logits = outputs[LOGITS][..., 0].to(device)
+        return Trace(logits, logits.argmax(1), {name: outputs[name].to(device) for name in layers})
 
     def forward(self, images: Tensor) -> Tensor:
         """Call the module once, in whatever mode it is in, and return its logits."""
@@ -161,7 +168,8 @@ class Classifier:
             with torch.autocast(inputs.device.type, torch.bfloat16):
                 output = module(inputs)
         else:
-            output = module(inputs.to(_first_weight(module).dtype))
+            weight = _first_weight(module)
+            output = module(inputs.to(weight.device, weight.dtype))
         # `len` would fix the batch size of an exported graph.
         return find_scores(output, images.shape[0])
 
@@ -180,7 +188,7 @@ class Classifier:
     def fixed_draws(self) -> AbstractContextManager[object]:
         """Make the random numbers of the passes within follow from the seed or the generator."""
         stack, generator = ExitStack(), self.execution.generator
-        stack.enter_context(seeded(self.seed, self.device))
+        stack.enter_context(seeded(self.seed, self.module_device))
         shared = torch.default_generator if generator is None else generator.clone_state()
         stack.enter_context(shared_noise(shared))
         return stack

@@ -1,11 +1,12 @@
 """Telling one model from another."""
 
 import hashlib
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
+from meetsafe.models.classifier.modes import plain_mode
+from meetsafe.ops.devices import cached_constant
 from meetsafe.support.storage import tensor_digest
 
 SMALL_TENSOR = 4096
@@ -27,7 +28,7 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-@torch.no_grad()
+@plain_mode()
 def checksum(network: nn.Module) -> bytes:
     """Return bytes that change when any weight does, at a fraction of a fingerprint's cost.
 
@@ -44,20 +45,25 @@ def checksum(network: nn.Module) -> bytes:
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None and tensor.is_floating_point():
                 parts.append(_row_sums(tensor))
-    sums = torch.cat([part.to(parts[0].device) for part in parts] or [torch.empty(0)])
+    if len({part.device for part in parts}) > 1:
+        parts = [part.cpu() for part in parts]
+    sums = torch.cat(parts or [torch.empty(0)])
     return sums.cpu().view(torch.uint8).numpy().tobytes()
 
 
 def _row_sums(tensor: Tensor) -> Tensor:
     """Weigh the entries of each row unevenly, so that swapping two of them shows too."""
-    if tensor.ndim < 2 or tensor.numel() <= SMALL_TENSOR:
+    if tensor.ndim == 1:
+        return tensor
+    if tensor.numel() <= SMALL_TENSOR:
         return tensor.flatten()
     if tensor.ndim == 4 and not tensor.is_contiguous():
         tensor = tensor.permute(0, 2, 3, 1)  # Channels-last weights then need no copy.
     rows = tensor.reshape(-1, tensor.shape[-1]) if len(tensor) == 1 else tensor.flatten(1)
-    return rows.float().mv(_uneven_weights(rows.shape[1], rows.device))
+    rows = rows.float()
+    return rows.mv(_uneven_weights(rows, rows.shape[1]))
 
 
-@lru_cache(256)
-def _uneven_weights(length: int, device: torch.device) -> Tensor:
-    return (1 + torch.rand(length, generator=torch.Generator().manual_seed(0))).to(device)
+@cached_constant
+def _uneven_weights(length: int) -> Tensor:
+    return 1 + torch.rand(length, generator=torch.Generator().manual_seed(0))

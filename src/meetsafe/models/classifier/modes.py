@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
+
+from meetsafe.models.classifier.precision import switch_off_tf32
 
 # Modes, hooks and the random state belong to the module or the process, so passes take turns.
 running = threading.RLock()
@@ -17,14 +19,32 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+# There is an entry for each open `full_float32`. Only the first has anything to undo.
+_undo: list[Callable[[], None]] = []
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Turn off TF32. Its flags are the process's, so the last thread to leave restores them."""
+    with running:
+        _undo.append((lambda: None) if _undo else switch_off_tf32())
+    try:
+        yield
+    finally:
+        with running:
+            _undo.pop()()
+
+
 @contextmanager
 def plain_mode() -> Iterator[None]:
-    """Turn off gradients, inference mode and autocast, whatever the caller has turned on."""
+    """Turn off gradients, inference mode, autocast and TF32, whatever the caller has turned on."""
     with (
+        full_float32(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else nullcontext(),
+        torch.autocast("mps", enabled=False) if torch.mps.is_available() else nullcontext(),
     ):
         yield
 

@@ -7,17 +7,18 @@ import torch
 from meetsafe.models.classifier.core import Classifier
 from meetsafe.models.classifier.description import Description
 from meetsafe.models.classifier.layers import survey
-from meetsafe.models.classifier.modes import eval_mode
+from meetsafe.models.classifier.modes import eval_mode, full_float32
 from meetsafe.models.classifier.outputs import Squashes, output_form
 from meetsafe.ops.closeness import agree
 from meetsafe.support.randomness import seeded
 
 
 @torch.no_grad()
+@full_float32()
 def probed(classifier: Classifier) -> Classifier:
     """Return the classifier with its description filled in."""
     module, probe = classifier.module, classifier.model.one_batch(classifier.probe())
-    with eval_mode(module), seeded(classifier.seed, classifier.device):
+    with eval_mode(module), seeded(classifier.seed, classifier.module_device):
         with Squashes() as squashes, survey(module, len(probe)) as layers:
             scores = classifier.raw_scores(probe)
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())

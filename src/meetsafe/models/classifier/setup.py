@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -109,19 +110,27 @@ def wrap(
     clean = with_depth(geometries[0], source, options.get("depth"))
     geometries = [replace(each, depth=clean.depth, dark=clean.dark) for each in geometries]
     classifier = _first_that_works(partial(make, loaded), geometries)
-    if (loaded.geometry, loaded.mean, loaded.std) == (None, None, None) and (
-        normalised := _normalised_as_published(classifier)
+    return _vetted(classifier, source, options, warn), source
+
+
+def _vetted(
+    classifier: Classifier, source: Source | None, options: InputOptions, say: Callable[[str], None]
+) -> Classifier:
+    """Give a timm module its own normalisation, and refuse a model that is unsuitable."""
+    model = classifier.model
+    if (model.geometry, model.mean, model.std) == (None, None, None) and (
+        normalised := _normalised_as_published(classifier, say)
     ):
-        classifier = make(normalised, classifier.geometry)
+        classifier = checked(
+            normalised, classifier.geometry, classifier.seed, classifier.given_batch_size
+        )
     # A checkpoint records the range that it was trained on.
-    is_known = loaded.trained_on is not None and all(
-        options.get(k) is None for k in ("mean", "std")
-    )
+    is_known = model.trained_on is not None and all(options.get(k) is None for k in ("mean", "std"))
     check_suitable(classifier, None if is_known else source)
-    return classifier, source
+    return classifier
 
 
-def _normalised_as_published(classifier: Classifier) -> Model | None:
+def _normalised_as_published(classifier: Classifier, say: Callable[[str], None]) -> Model | None:
     """The model with the mean and std of the timm model in it, if that gets raw pixels."""
     modules = classifier.model.module.modules()
     if not (configs := {module: config for module in modules if (config := _timm_config(module))}):
@@ -135,17 +144,17 @@ def _normalised_as_published(classifier: Classifier) -> Model | None:
     config = next((c for module, c in configs.items() if first.module in module.modules()), None)
     if config is None:
         return None
-    channels, height, width = classifier.geometry.shape
+    channels, height, width = classifier.model.takes or classifier.geometry.shape
     mean, std = (
         tuple(config[key][: 1 if len(set(config[key])) == 1 else None]) for key in ("mean", "std")
     )
     if {len(mean), len(std)} - {1, channels}:
-        warn(
+        say(
             f"the timm model's pretrained_cfg is not for {channels} channels, so it gets pixels in "
             "[0, 1]; if it was trained on normalised ones, give mean= and std= (--mean, --std)"
         )
         return None
-    warn(
+    say(
         f"the timm model gets the mean {mean} and std {std} of its pretrained_cfg, on images of "
         f"{height}x{width}; if you trained it otherwise, give mean= and std= (--mean, --std; 0 and "
         "1 for none), or size= (--size)"
@@ -154,9 +163,15 @@ def _normalised_as_published(classifier: Classifier) -> Model | None:
 
 
 def wrap_sentinel(
-    model: ModelLike, guarded: Classifier, **options: Unpack[InputOptions]
+    model: ModelLike,
+    guarded: Classifier,
+    source: Source | None = None,
+    **options: Unpack[InputOptions],
 ) -> Classifier:
-    """A classifier that takes the guarded one's images, and resamples them for this model."""
+    """A classifier that takes the guarded one's images, and resamples them for this model.
+
+    It is vetted as in `wrap`. With the clean images as `source`, its input range is checked too.
+    """
 
     def taking(own: Geometry) -> Classifier:
         resampling = replace(loaded, takes=own.shape)
@@ -164,16 +179,22 @@ def wrap_sentinel(
 
     try:
         if isinstance(model, str | os.PathLike):
-            options.setdefault("device", guarded.device)
+            options.setdefault("device", guarded.module_device)
         loaded, like_guarded = _loaded(model, options), ArraySource(guarded.probe(), None)
         sentinel = _first_that_works(taking, _geometries(loaded, like_guarded, options.get("size")))
+        sentinel = _vetted(sentinel, source, options, lambda text: warn(_about_sentinel(text)))
     except ValueError as error:
-        advice = str(error).replace("size= (--size)", "sentinel_size= (--sentinel-size)")
-        raise ValueError(f"the sentinel: {advice}") from error
+        raise ValueError(_about_sentinel(str(error))) from error
     own, other = sentinel.classes.count, guarded.classes.count
     if own != other:
         raise ValueError(f"the sentinel has {own} classes and the model {other}; they must match")
     return sentinel
+
+
+def _about_sentinel(message: str) -> str:
+    """Reword a message about a model, so that it names the sentinel's own options."""
+    message = re.sub(r"\b(mean|std|size)=", r"sentinel_\1=", message)
+    return "the sentinel: " + re.sub(r"--(mean|std|size)\b", r"--sentinel-\1", message)
 
 
 def _loaded(model: ModelLike, options: InputOptions) -> Model:

@@ -124,7 +124,7 @@ def _candidates(exact: "Classifier", execution: Execution) -> Iterator[tuple[boo
     is_float32 = all(weight.dtype == torch.float32 for weight in weights)
     # A random model's answers cannot be compared, so it gets only the safest copy.
     if not exact.description.is_random:
-        if pays and is_float32 and has_bfloat16(exact.device):
+        if pays and is_float32 and has_bfloat16(exact.module_device):
             yield from [(True, True), (False, True)]
         yield True, False
     yield False, False
@@ -142,14 +142,14 @@ def fastest_copy(exact: "Classifier", execution: Execution) -> TunedCopy | None:
         try:
             tuned = _copy(exact, execution.taps, fold=fold, bfloat16=bfloat16)
             candidate = replace(exact, copy=tuned)
-            with torch.enable_grad(), seeded(exact.seed, exact.device):
+            with torch.enable_grad(), seeded(exact.seed, exact.module_device):
                 logits = candidate(probe.clone().requires_grad_(not execution.inference_only))
                 if not execution.inference_only:
                     logits.sum().backward()
         except Exception:  # Any of it may be beyond a user's module; a slower copy still works.
             continue
         if is_random or agree(exact(probe), logits, LOW_TOLERANCE if bfloat16 else FULL_TOLERANCE):
-            if execution.inference_only and exact.device.type == "cpu":
+            if execution.inference_only and exact.module_device.type == "cpu":
                 pack_convolutions(tuned.module, candidate, probe[:1])
             return tuned
     return None

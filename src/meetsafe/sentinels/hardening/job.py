@@ -58,4 +58,4 @@ def sentinel_geometry(teacher: Geometry, size: tuple[int, int] | None) -> Geomet
         raise ValueError(f"a sentinel needs images of at least 2x2 pixels, not {height}x{width}")
     if (height, width) == teacher.shape[1:]:
         return teacher
-    return Geometry(teacher.channels, height, width)
+    return Geometry(teacher.channels, height, width, depth=teacher.depth, dark=teacher.dark)

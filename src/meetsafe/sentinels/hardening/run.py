@@ -91,6 +91,7 @@ def run_hardening(
     )
     start = identity.resumed(path, facts, team)
     held_out = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(distinct)))
+    device = teacher.module_device
     quick = teacher.run_with(Execution.for_search(exact=teacher.description.is_random))
     shrunk, training = _at_size(job, teacher.geometry, geometry), distinct.images[held_out:]
     if start is None or start.step < start.steps:
@@ -106,7 +107,7 @@ def run_hardening(
         flip = team.gather(is_mirror_invariant(quick, training, labels))[0]
         batches = Batches(examples, BATCH_SIZE, flip, SHIFT, job.seed)
         if start is None:
-            width = job.width or affordable_width(batches, shrunk, deadline, teacher.device, team)
+            width = job.width or affordable_width(batches, shrunk, deadline, device, team)
             model = untrained(examples, ARCHITECTURE, width, job.seed)
             if geometry != teacher.geometry:
                 # Hashes at the sentinel's own size let a guard on any other model know them too.
@@ -115,7 +116,7 @@ def run_hardening(
             start, network = first_checkpoint(model, examples, facts, steps=1), model.module
         else:
             start, network = replace(start, job=facts), start.network()
-        trainer = SentinelTrainer(network.to(teacher.device), examples, shrunk, deadline, team)
+        trainer = SentinelTrainer(network.to(device), examples, shrunk, deadline, team)
         run_training(trainer, start, batches, path, team, job.epochs * batches.per_epoch, deadline)
     elif not identity.records_model(start):
         identity.warn_unverified(path, "mean, std and code")
@@ -132,13 +133,13 @@ def _at_size(job: Hardening, full: Geometry, own: Geometry) -> Hardening:
 
 def _tested(path: Path, teacher: Classifier, images: ImageSet, job: Hardening) -> tuple[Rate, Rate]:
     """How often the saved sentinel agrees with the teacher, without and with an attack."""
-    checkpoint = Checkpoint.load(path)
-    network = checkpoint.network().to(teacher.device).eval()
+    checkpoint, device = Checkpoint.load(path), teacher.module_device
+    network = checkpoint.network().to(device).eval()
     adversary, clean, attacked = Adversary(job.budget, job.smoothing).strongest, [], []
-    with seeded(teacher.seed, teacher.device):
+    with seeded(teacher.seed, device):
         for batch in images.tracked("Testing"):
-            labels = teacher(batch).argmax(1)
-            small = resampled(batch.to(teacher.device), checkpoint.geometry.shape)
+            labels = teacher(batch).argmax(1).to(device)
+            small = resampled(batch, checkpoint.geometry.shape).to(device)
             clean.append(replace(adversary, steps=0).fails_on(network, small, labels))
             attacked.append(clean[-1] & adversary.fails_on(network, small, labels))
     return rate(torch.cat(clean)), rate(torch.cat(attacked))
