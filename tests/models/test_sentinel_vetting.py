@@ -6,6 +6,7 @@ import torch
 from helpers import Wrapped, classifier_of, colour_net, smooth_images
 
 from meetsafe import MeetSafeWarning
+from meetsafe.models.classifier import wrap
 from meetsafe.models.classifier.setup import wrap_sentinel
 
 IMAGES = smooth_images(4, size=(32, 32))
@@ -29,3 +30,9 @@ def test_unsuitable_modules_are_refused():
         wrap_sentinel(timm.create_model("test_resnet", num_classes=0), guarded)
     with pytest.raises(ValueError, match=r"the sentinel: .*independent labels"):
         wrap_sentinel(Wrapped(colour_net(), torch.sigmoid), guarded)
+
+
+def test_a_sentinel_that_wants_another_range_is_refused(model, clean):
+    guarded, source = wrap(model, clean[:20])
+    with pytest.raises(ValueError, match=r"the sentinel: .*another input range.*--sentinel-std"):
+        wrap_sentinel(model, guarded, source, std=255)

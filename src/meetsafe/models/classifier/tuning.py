@@ -39,8 +39,9 @@ class FullPrecisionHead(nn.Module):
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    # The public `torch.cpu.get_capabilities` is missing from PyTorch 2.9.
+    checks = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
+    return device.type == "cpu" and any(check() for check in checks)
 
 
 def _foldable(classifier: "Classifier") -> list[tuple[str, str]]:
