@@ -4,11 +4,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from meetsafe.auditing.runs import Run
 from meetsafe.cli import main
+from meetsafe.papers.avila.models import Models
 from meetsafe.papers.avila.results import Result
 from meetsafe.papers.avila.scales import PAPER, SMOKE
-from meetsafe.papers.avila.subjects import Subjects
+from meetsafe.papers.base import Reproduction
 from meetsafe.team import ALONE
 
 
@@ -31,8 +31,8 @@ def test_smoke_writes_every_table_and_a_rerun_computes_nothing(tmp_path):
 
 def test_the_folds_are_disjoint_and_in_the_papers_shares(tmp_path):
     scale = type(SMOKE)("smoke", (), SMOKE.training)
-    folds = Subjects(scale, Run(None, {}, 0, ALONE), tmp_path, torch.device("cpu")).folds("mnist")
-    hashes = [fold.hashes for fold in vars(folds).values()]
+    job = Reproduction("paper", scale, tmp_path, tmp_path, torch.device("cpu"), 0, ALONE)
+    hashes = [fold.hashes for fold in Models(job, "mnist").folds]
     assert [len(each) for each in hashes] == [3200, 640, 160]
     assert len(torch.cat(hashes).unique()) == 4000
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from helpers import ONE_THREAD, TORCHRUN
 
+from meetsafe.papers.report import OUTPUTS
 from meetsafe.papers.stenhuis.results import Results
 from meetsafe.papers.stenhuis.scales import PAPER, Setup
+from meetsafe.support.storage import check_replaceable
 
 PLUGIN = Path(__file__).parents[2] / "examples" / "plugin.py"
 SMOKE = ["-m", "meetsafe", "--plugin", PLUGIN, "reproduce", "meetsafe", "--scale", "smoke", "-o"]
@@ -54,6 +56,23 @@ def test_a_killed_run_resumes_on_two_ranks_to_the_same_results(smoke, tmp_path):
     assert results_in(tmp_path)["cells"] == results_in(smoke)["cells"]
 
 
+@pytest.mark.parametrize("paper", ["meetsafe", "bayesian-layers"])
+@pytest.mark.parametrize("name", ["report.html", "tables.md", "results.json"])
+def test_a_users_file_is_refused_before_any_work(command, tmp_path, paper, name):
+    (tmp_path / name).write_text("mine")
+    result = command("reproduce", paper, "--scale", "smoke", "-o", tmp_path)
+    assert result.exit_code == 2
+    assert "will not be replaced" in " ".join(result.output.split())
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_the_outputs_of_an_earlier_run_may_be_replaced(smoke):
+    for name, kind in OUTPUTS.items():
+        check_replaceable(smoke / name, kind)
+        with pytest.raises(ValueError, match="will not be replaced"):
+            check_replaceable(smoke / name, "HTML report")
+
+
 def verdict(flagged, wrong):
     return {"flagged": torch.tensor(flagged).bool(), "wrong": torch.tensor(wrong).bool()}
 
@@ -71,7 +90,7 @@ def test_the_papers_measures_by_hand():
 
 
 def test_the_paper_scale_has_the_papers_models():
-    recipes = [PAPER.recipe(setup, "auto", 0) for setup in PAPER.setups]
+    recipes = [PAPER.recipe(setup, 0) for setup in PAPER.setups]
     assert len(recipes) == 15
     assert {(r.width, r.epochs, r.batch_size, r.learning_rate) for r in recipes} == {
         (1, 150, 256, 0.01)

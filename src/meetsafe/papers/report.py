@@ -1,4 +1,4 @@
-"""What a reproduction leaves: report.html, tables.md and results.json."""
+"""The outputs of a reproduction: report.html, tables.md and results.json."""
 
 import csv
 import json
@@ -9,9 +9,15 @@ from typing import Any
 
 from meetsafe import __version__
 from meetsafe.auditing.report.charts import data_url, rendered
-from meetsafe.support.storage import write_atomically
+from meetsafe.support.storage import write_output
 
 FORMAT_VERSION = 1
+# Each file's name and kind.
+OUTPUTS = {
+    "report.html": "HTML reproduction",
+    "tables.md": "Markdown reproduction",
+    "results.json": "JSON reproduction",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ def beside(ours: float | None, published: str = "") -> str:
 
 
 def published_rows(module_file: str, name: str) -> list[dict[str, str]]:
-    """A paper's table, from the `published` folder beside a module."""
+    """Read a paper's table from the `published` folder beside a module."""
     with (Path(module_file).with_name("published") / f"{name}.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -46,13 +52,14 @@ def write_report(
     figures: Iterable[tuple[str, bytes]],
     results: Mapping[str, Any],
 ) -> None:
-    """`about` has the `paper`, an `introduction`, the `scale`, the `seed` and the `departures`."""
+    """Write the three outputs. `about` comes from `Reproduction.about`."""
     about, made = {"release": __version__, **about}, [table for table in tables if table.rows]
     charts = [(caption, data_url("svg+xml", drawing)) for caption, drawing in figures]
     summary = {"format_version": FORMAT_VERSION, **about, **results}
-    for name, text in {
-        "report.html": rendered("reproduction.html", **about, tables=made, charts=charts),
-        "tables.md": "\n".join(table.markdown() for table in made),
-        "results.json": json.dumps(summary, indent=1, allow_nan=False),
-    }.items():
-        write_atomically(output / name, text.encode())
+    texts = (
+        rendered("reproduction.html", **about, tables=made, charts=charts),
+        "\n".join(table.markdown() for table in made),
+        json.dumps(summary, indent=1, allow_nan=False),
+    )
+    for (name, kind), text in zip(OUTPUTS.items(), texts, strict=True):
+        write_output(output / name, kind, text.encode())

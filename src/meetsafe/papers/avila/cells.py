@@ -1,19 +1,14 @@
-"""One model's units of work: each is computed once and stored."""
+"""Attacking and measuring one model. Any rank can compute any of these results."""
 
-import timeit
-from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.campaign import Campaign
 from meetsafe.attacks.losses import Goal
-from meetsafe.attacks.objective import Unguarded
 from meetsafe.auditing.runs import Cell
 from meetsafe.data.images import ImageSet
 from meetsafe.data.sources import ArraySource
@@ -22,63 +17,55 @@ from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.bayes_distance import CONV, EARLY, BayesDistance
 from meetsafe.detection.signals.margin import LowMargin
 from meetsafe.detection.signals.passes import NONE, OWN
-from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.classifier.layers import LOGITS
-from meetsafe.papers.avila.scales import DETERMINISTIC, Setup
-from meetsafe.papers.avila.subjects import Subjects, floats
+from meetsafe.papers.avila.models import Models
+from meetsafe.papers.avila.scales import DETERMINISTIC, Scale, Setup
+from meetsafe.papers.base import TIMED_IMAGES, ModelCells, seconds
 
-# By the paper's names. "Early" is ours.
+# The keys are the paper's names, except for "Early", which we add.
 FEATURES = {"Logits": LOGITS, "Conv": CONV, "Early": EARLY}
 DISTANCES = {"E": "energy", "W": "wasserstein"}
 MARGIN = "margin"
 CLEAN, HELD_OUT = "clean", "held out"
 PICTURED_CLASS, PICTURED_EPS, PICTURED_IMAGES = 3, 0.1, 32
-TIMED_IMAGES, TIMED_ROUNDS = 128, 3
 
 
-class Cells:
+class Cells(ModelCells[Scale]):
     """Half of the reference fold gives the references, and the other half the thresholds."""
 
-    def __init__(self, subjects: Subjects, setup: Setup) -> None:
-        self.subjects, self.setup, self.scale = subjects, setup, subjects.scale
-        self.classifier, folds = subjects.open(setup), subjects.folds(setup.data)
-        self.references, self.held_out = floats(folds.reference).tensor_split(2)
-        self.clean, self.labels = floats(folds.evaluation), folds.evaluation.labels
-        self.identity = {
-            "model": fingerprint(self.classifier.module),
-            "data": subjects.digest(setup.data),
-        }
+    def __init__(self, models: Models, setup: Setup) -> None:
+        data = [part for fold in models.folds for part in (fold.hashes, fold.labels)]
+        super().__init__(models.job, models.load(setup), data)
+        self.models, self.setup = models, setup
+        self.references, self.held_out = models.reference.tensor_split(2)
+        self.clean, self.labels = models.clean, models.folds[2].labels
 
     def measurements(self) -> dict[str, Cell]:
-        """For the held-out images, the clean ones and each attack's successes: every distance."""
+        """Measure every distance on the held-out images, the clean ones and each attack's wins."""
         passes = {"passes": self.scale.passes, "features": FEATURES}
         found = {
-            name: self._cell(passes | {"measured": name}, partial(self._measure, images))
+            name: self.cell(passes | {"measured": name}, partial(self._measure, images))
             for name, images in [(HELD_OUT, self.held_out), (CLEAN, self.clean)]
         }
         correct = found[CLEAN]["logits"].argmax(1) == self.labels
         rows = correct.nonzero()[: self.scale.attacked, 0]
-        for name, (attack, budget) in self.scale.attacks.items():
+        for name, (attack, _) in self.scale.attacks.items():
             targeted = self.scale.targeted and name.startswith("PGD")
             settings = {name: asdict(attack), "count": len(rows), "targeted": targeted}
-            made = self._cell(settings, partial(self._attack, attack, budget, rows, targeted))
-            found[name] = self._cell(passes | settings, partial(self._measure, made["images"]))
+            made = self.cell(settings, partial(self._attack, name, rows, targeted))
+            found[name] = self.cell(passes | settings, partial(self._measure, made["images"]))
         found[CLEAN] |= {"correct": correct, "attacked": rows}
         return found
 
     def densities(self) -> Cell:
-        """One class's reduced logits: its references, clean images, and attacks aimed at it."""
-        attack, budget = self.scale.pgd(PICTURED_EPS)
-        settings = {"densities": asdict(attack), "passes": self.scale.passes}
-        return self._cell(settings, partial(self._densities, attack, budget))
+        """Return the reduced logits of one class's references, its images and attacks on it."""
+        attack = asdict(self.scale.pgd(PICTURED_EPS)[0])
+        return self.cell({"densities": attack, "passes": self.scale.passes}, self._densities)
 
     def cost(self) -> Cell:
-        """The time to classify and measure a batch, over the deterministic network's bare pass."""
+        """Time classifying and measuring a batch, in bare passes of the deterministic network."""
         settings = {"timed": self.classifier.device.type, "passes": self.scale.passes}
-        return self._cell(settings, self._time)
-
-    def _cell(self, settings: Mapping[str, Any], compute: Callable[[int], Cell]) -> Cell:
-        return self.subjects.run.cell({**self.identity, **settings}, compute)
+        return self.cell(settings, self._time)
 
     def _images(self, pixels: Tensor) -> ImageSet:
         return self.classifier.images(ArraySource(pixels, 1))
@@ -105,26 +92,24 @@ class Cells:
             parts.append(part)
         return {key: torch.cat([part[key] for part in parts]).cpu() for key in (parts or [{}])[0]}
 
-    def _fooling(
-        self, attack: Attack, budget: Budget, rows: Tensor, targets: Tensor | None, seed: int
+    def _successes(
+        self, method: tuple[Attack, Budget], rows: Tensor, targets: Tensor | None, seed: int
     ) -> Tensor:
-        bare, images = Unguarded(self.classifier), self._images(self.clean[rows])
-        campaign = Campaign(attack, bare, images, Goal(self.labels[rows], targets), budget, seed)
-        result = campaign.run("cpu")
+        images, goal = self._images(self.clean[rows]), Goal(self.labels[rows], targets)
+        result = self.attack(method, images, goal, seed)
         return result.images[result.success]
 
-    def _attack(
-        self, attack: Attack, budget: Budget, rows: Tensor, targeted: bool, seed: int
-    ) -> Cell:
+    def _attack(self, name: str, rows: Tensor, targeted: bool, seed: int) -> Cell:
         classes, generator = self.classifier.classes.count, torch.Generator().manual_seed(seed)
         others = self.labels[rows] + torch.randint(1, classes, rows.shape, generator=generator)
         targets = others % classes if targeted else None
-        return {"images": self._fooling(attack, budget, rows, targets, seed)}
+        return {"images": self._successes(self.scale.attacks[name], rows, targets, seed)}
 
-    def _densities(self, attack: Attack, budget: Budget, seed: int) -> Cell:
+    def _densities(self, seed: int) -> Cell:
         classifier, signal, references = self.classifier, self._signal, self._signal.per_feature[0]
         rows = (self.labels != PICTURED_CLASS).nonzero()[:PICTURED_IMAGES, 0]
-        attacked = self._fooling(attack, budget, rows, torch.full_like(rows, PICTURED_CLASS), seed)
+        targets = torch.full_like(rows, PICTURED_CLASS)
+        attacked = self._successes(self.scale.pgd(PICTURED_EPS), rows, targets, seed)
         group = references.groups[PICTURED_CLASS]
         found = {"Reference": references.vectors[group, : references.counts[group]].flatten()}
         own = self.clean[self.labels == PICTURED_CLASS][:PICTURED_IMAGES]
@@ -137,13 +122,7 @@ class Cells:
 
     def _time(self, seed: int) -> Cell:
         classifier, signal = self.classifier, self._signal
-        bare = self.subjects.open(self.setup._replace(variant=DETERMINISTIC)).module
-        batch = self.clean[:TIMED_IMAGES].to(classifier.device)
-        guarded, alone = (
-            min(timeit.repeat(run, number=1, repeat=TIMED_ROUNDS))
-            for run in (
-                lambda: signal(batch, classifier.trace(batch, signal.layers), classifier).cpu(),
-                lambda: bare(batch).cpu(),
-            )
-        )
-        return {"ratio": torch.tensor(guarded / alone)}
+        bare = self.models.load(self.setup.deterministic).module
+        x = self.clean[:TIMED_IMAGES].to(classifier.device)
+        guarded = seconds(lambda: signal(x, classifier.trace(x, signal.layers), classifier).cpu())
+        return {"ratio": torch.tensor(guarded / seconds(lambda: bare(x).cpu()))}

@@ -1,4 +1,4 @@
-"""The paper's gaps between distances, and what they are worth on single images."""
+"""The paper's gaps between mean distances, and how well the distances detect single images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,16 @@ from torch import Tensor
 from meetsafe.auditing.metrics import Area, auroc
 from meetsafe.auditing.reliability import Reliability, reliability
 from meetsafe.auditing.runs import Cell
-from meetsafe.detection.heads.tail_maximum import tail_scale
+from meetsafe.detection.bayes import bayes
+from meetsafe.detection.heads.base import Samples
 from meetsafe.ops.conformal import p_values
 from meetsafe.ops.rates import Rate, rate
 from meetsafe.papers.avila.cells import CLEAN, DISTANCES, FEATURES, HELD_OUT, MARGIN
-from meetsafe.papers.stages import ALARM_RATE
+from meetsafe.papers.base import ALARM_RATE
 
 COLUMNS = [f"{features} {letter}" for features in FEATURES for letter in DISTANCES]
-# Each distance alone, and what the `bayes` detector is made of.
 GUARD = "bayes"
+# The columns behind each score: one distance alone, or the signals of the `bayes` detector.
 SCORES = {column: [column] for column in COLUMNS} | {GUARD: ["Early W", "Logits W", MARGIN]}
 
 
@@ -81,8 +82,10 @@ class Result:
         return torch.stack([cell.get(name, torch.empty(0)).double() for name in columns], 1)
 
     def _scores(self, score: str, *image_sets: str) -> list[Tensor]:
-        """The calibration scores, then each set's, as a guard would compute them."""
-        for_head, held_out = self._values(HELD_OUT, SCORES[score]).tensor_split(2)
-        zero, unit = tail_scale(for_head)
-        values = [held_out, *(self._values(images, SCORES[score]) for images in image_sets)]
-        return [((each - zero) / unit).amax(1) for each in values]
+        """Score the calibration images, and then each set, with the `bayes` detector's head."""
+        columns, head = SCORES[score], bayes().head
+        for_head, held_out = self._values(HELD_OUT, columns).tensor_split(2)
+        # This head learns from clean values alone, so it gets no attacked or noisy ones.
+        head.fit(Samples(columns, for_head, lambda: for_head[:0], lambda: for_head[:0]))
+        values = [held_out, *(self._values(images, columns) for images in image_sets)]
+        return [head(each).amax(1) for each in values]

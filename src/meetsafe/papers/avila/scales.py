@@ -1,13 +1,14 @@
 """The paper's 24 models, and how much of its work each scale does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.cw import CarliniWagner
 from meetsafe.attacks.pgd import Pgd
+from meetsafe.papers.base import BaseScale
 from meetsafe.training.recipe import BAYESIAN, Recipe
 
 DETERMINISTIC = "Deterministic"
@@ -35,6 +36,10 @@ class Setup(NamedTuple):
     def __str__(self) -> str:
         return " ".join(self)
 
+    @property
+    def deterministic(self) -> "Setup":
+        return self._replace(variant=DETERMINISTIC)
+
 
 EVERY_SCALE = (
     "The deterministic network, AUROC and detection rates are our additions.",
@@ -48,14 +53,9 @@ EVERY_SCALE = (
 
 
 @dataclass(frozen=True)
-class Scale:
-    """With `fine_tuning`, Bayesian models start from the deterministic one, on `tuned` images.
+class Scale(BaseScale):
+    """With `fine_tuning`, Bayesian models start from the deterministic one, on `tuned` images."""
 
-    A count of None means all that there are.
-    """
-
-    name: str
-    departures: tuple[str, ...]
     training: Recipe
     fine_tuning: Recipe | None = None
     tuned: int | None = None
@@ -63,11 +63,8 @@ class Scale:
     side: int = 32
     passes: int = 20
     reference: int | None = None
-    clean: int | None = None
-    attacked: int | None = None
     pgd_steps: int = 200
     targeted: bool = True
-    cw: CarliniWagner = field(default_factory=CarliniWagner)
 
     @property
     def setups(self) -> list[Setup]:

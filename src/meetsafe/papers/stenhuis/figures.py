@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from meetsafe.auditing.metrics import roc
 from meetsafe.auditing.report.charts import BLUE, GREEN, GREY, RED, new_axes, svg
 from meetsafe.papers.stenhuis.cells import CLEAN
-from meetsafe.papers.stenhuis.entrants import ABLATED
+from meetsafe.papers.stenhuis.methods import ABLATED
 from meetsafe.papers.stenhuis.results import Results
 
 SIZE = 5.6, 3.6

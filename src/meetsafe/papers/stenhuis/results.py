@@ -9,12 +9,12 @@ import torch
 from meetsafe.auditing.metrics import auroc, roc
 from meetsafe.auditing.runs import Cell
 from meetsafe.ops.rates import Rate, rate
-from meetsafe.papers.stages import ALARM_RATE
+from meetsafe.papers.base import ALARM_RATE
 from meetsafe.papers.stenhuis.cells import CLEAN
 from meetsafe.papers.stenhuis.scales import Setup
 
 WHITE_BOX = ("cw-white", "adaptive")
-# An attack with fewer successes than this says too little to be a detector's worst.
+# An attack with fewer successes than this is too uncertain to count as a detector's worst.
 FEWEST_SUCCESSES = 10
 
 

@@ -1,23 +1,24 @@
-"""From data sets to the report."""
+"""The stages of the reproduction, from the data sets to the report."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from meetsafe.auditing.runs import Cell, Run
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.models.classifier import plain_mode
+from meetsafe.papers.base import Reproduction
 from meetsafe.papers.report import write_report
-from meetsafe.papers.stages import stage
-from meetsafe.papers.stenhuis.cells import Cells, timing
-from meetsafe.papers.stenhuis.entrants import detectors
+from meetsafe.papers.stenhuis.cells import Cells, checkpoint, timing
 from meetsafe.papers.stenhuis.figures import figures
+from meetsafe.papers.stenhuis.methods import detectors
 from meetsafe.papers.stenhuis.results import Results
-from meetsafe.papers.stenhuis.scales import SCALES, Scale, Setup
-from meetsafe.papers.stenhuis.subjects import Subjects
+from meetsafe.papers.stenhuis.scales import SCALES, Setup
 from meetsafe.papers.stenhuis.tables import tables
-from meetsafe.team import ALONE, Team
+from meetsafe.team import Team
+from meetsafe.training.examples import Examples
+from meetsafe.training.loop import train_network
 
 INTRODUCTION = (
     "Stenhuis et al. (2025), with our detectors and adaptive attack added. Rows name the paper's "
@@ -34,42 +35,6 @@ def _needs_white_box(results: Results, setup: Setup, name: str) -> bool:
 
 
 @plain_mode()
-def measure(scale: Scale, subjects: Subjects, run: Run) -> Results:
-    team, setups, results = run.team, scale.setups, Results()
-    cells = cache(lambda setup: Cells(subjects.open(setup), scale, run))
-    # One rank downloads, so that none reads a file that another is still writing.
-    for name in {setup.data for setup in setups} if team.is_main else ():
-        for split in ("train", "test"):
-            subjects.data(name, split)
-    team.gather(None)
-    stage(team, "Training models", subjects.train, setups)
-    results.models = stage(team, "Profiling models", lambda setup: cells(setup).model(), setups)
-    attacks = [(setup, name) for setup in setups for name in cells(setup).attacks()]
-    stage(team, "Grey-box attacks", lambda unit: len(cells(unit[0]).attacked(unit[1])), attacks)
-    pairs = [(setup, name) for setup in setups for name in detectors(setup)]
-    results.verdicts = stage(
-        team, "Detectors", lambda unit: cells(unit[0]).scores(detectors(unit[0])[unit[1]]), pairs
-    )
-    white_box = stage(
-        team,
-        "White-box attacks",
-        lambda unit: cells(unit[0]).white_box(detectors(unit[0])[unit[1]]),
-        [pair for pair in pairs if _needs_white_box(results, *pair)],
-    )
-    for pair, verdicts in white_box.items():
-        results.verdicts[pair] |= verdicts
-    # On one rank and after all else, so that nothing competes with it.
-    if team.is_main:
-
-        def timed(shape: tuple[int, int]) -> Cell:
-            settings = {"timed": shape, "scale": scale.name, "device": subjects.device.type}
-            return run.cell(settings, partial(timing, scale, subjects.device, *shape))
-
-        cells_by_shape = stage(ALONE, "Timing", timed, scale.timed)
-        results.timings = {c * side**2: cell for (c, side), cell in cells_by_shape.items()}
-    return results
-
-
 def reproduce(
     scale_name: str,
     output: Path,
@@ -80,20 +45,34 @@ def reproduce(
     team: Team,
 ) -> None:
     """Write report.html, tables.md and results.json. `work` keeps every model, guard and cell."""
-    scale, run = SCALES[scale_name], Run(output / "work", {"paper": "meetsafe"}, seed, team)
-    subjects = Subjects(scale, run, data_dir, space, device)
-    results = measure(scale, subjects, run)
+    scale = replace(SCALES[scale_name], space=space)
+    job = Reproduction("meetsafe", scale, output, data_dir, device, seed, team)
+    setups, cells = scale.setups, cache(partial(Cells, job))
+    examples = cache(lambda name: Examples.read(job.data(name, "train")))
+
+    def train(setup: Setup) -> None:
+        recipe = scale.recipe(setup, seed)
+        train_network(examples(setup.data), recipe, checkpoint(job, setup), device)
+
+    job.download({setup.data for setup in setups})
+    job.stage("Training models", train, setups)
+    results = Results(job.stage("Profiling models", lambda setup: cells(setup).profile(), setups))
+    attacks = [(setup, name) for setup in setups for name in cells(setup).attacks()]
+    job.stage("Grey-box attacks", lambda pair: len(cells(pair[0]).attacked(pair[1])), attacks)
+    configs = {(s, name): config for s in setups for name, config in detectors(s).items()}
+    results.verdicts = job.stage("Detectors", lambda p: cells(p[0]).scores(configs[p]), [*configs])
+    chosen = [pair for pair in configs if _needs_white_box(results, *pair)]
+    white_box = job.stage("White-box attacks", lambda p: cells(p[0]).white_box(configs[p]), chosen)
+    for pair, verdicts in white_box.items():
+        results.verdicts[pair] |= verdicts
     if not team.is_main:
         return
-    radii = {s.data: subjects.open(s).budget.eps for s in scale.setups}
+    timed = job.stage("Timing", partial(timing, job), scale.timed, alone=True)
+    results.timings = {channels * side**2: cell for (channels, side), cell in timed.items()}
+    radii = {setup.data: cells(setup).budget.eps for setup in setups}
     in_pixels = ", ".join(f"{radius:.2f} for {data}" for data, radius in radii.items())
-    departures = [
-        *scale.departures,
-        f"The l2 radius of 5 (--space {space}) is, in pixels, {in_pixels}.",
-    ]
-    about = {"paper": "MeetSafe", "introduction": INTRODUCTION, "scale": scale.name, "seed": seed}
+    departure = f"The l2 radius of 5 (--space {space}) is, in pixels, {in_pixels}."
     timings = {n: {k: float(v) for k, v in cell.items()} for n, cell in results.timings.items()}
     summary = {"radii": radii, "cells": list(results.records()), "timings": timings}
-    write_report(
-        output, about | {"departures": departures}, tables(results), figures(results), summary
-    )
+    about = job.about("MeetSafe", INTRODUCTION, departure)
+    write_report(output, about, tables(results), figures(results), summary)

@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
 from meetsafe.attacks.adaptive import Adaptive
 from meetsafe.attacks.cw import CarliniWagner
 from meetsafe.attacks.perc_al import PercAl
 from meetsafe.attacks.shadow import Shadow
-from meetsafe.training.recipe import REGIMES, Recipe
+from meetsafe.ops.squeezers import to_bytes
+from meetsafe.papers.base import BaseScale
+from meetsafe.support.choices import REGIMES
+from meetsafe.training.recipe import Recipe
 
 
 class Setup(NamedTuple):
@@ -33,17 +40,13 @@ EVERY_SCALE = (
 
 
 @dataclass(frozen=True)
-class Scale:
-    """`recipes` is keyed by data set and model. A count of None means all that there are."""
+class Scale(BaseScale):
+    """`recipes` is keyed by data set and model. `space` gives the units of the l2 radius."""
 
-    name: str
     recipes: Mapping[tuple[str, str], Recipe]
-    departures: tuple[str, ...]
+    space: str = "auto"
     fitted: int = 5000
-    clean: int | None = None
-    attacked: int | None = None
     white_box: int | None = None
-    cw: CarliniWagner = field(default_factory=CarliniWagner)
     white_cw: CarliniWagner = field(default_factory=CarliniWagner)
     perc_al: PercAl = field(default_factory=PercAl)
     shadow: Shadow = field(default_factory=Shadow)
@@ -54,9 +57,14 @@ class Scale:
     def setups(self) -> list[Setup]:
         return [Setup(*pair, regime) for pair in self.recipes for regime in REGIMES]
 
-    def recipe(self, setup: Setup, space: str, seed: int) -> Recipe:
+    def recipe(self, setup: Setup, seed: int) -> Recipe:
         own = self.recipes[setup.data, setup.model]
-        return replace(own, regime=setup.regime, space=space, seed=seed)
+        return replace(own, regime=setup.regime, space=self.space, seed=seed)
+
+    def stand_in(self, demo_images: Tensor) -> Tensor:
+        """Tint the images, and shrink them to 12 pixels."""
+        tints = torch.rand(len(demo_images), 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        return to_bytes(F.interpolate(demo_images, 12, mode="area") * (0.6 + 0.4 * tints))
 
 
 _SHORT = Recipe(
@@ -72,21 +80,14 @@ _SHORT = Recipe(
 
 PAPER = Scale(
     "paper",
+    EVERY_SCALE,
     {
         **{(data, "resnet50"): Recipe() for data in ("cifar10", "mnist", "stl10", "tiny-imagenet")},
         ("cifar10", "vgg13"): Recipe("vgg13"),
     },
-    EVERY_SCALE,
 )
 SMALL = Scale(
     "small",
-    {
-        ("cifar10", "resnet50"): _SHORT,
-        ("cifar10", "vgg13"): replace(_SHORT, architecture="vgg13", epochs=4, learning_rate=0.003),
-        ("mnist", "resnet50"): replace(
-            _SHORT, width=0.125, epochs=1, learning_rate=0.01, flip=False
-        ),
-    },
     (
         "Only MNIST and CIFAR-10 are run.",
         "A ResNet-18 stands in for ResNet-50, at 1/4 width for CIFAR-10 and 1/8 for MNIST. VGG-13 "
@@ -100,6 +101,13 @@ SMALL = Scale(
         "without Square.",
         *EVERY_SCALE,
     ),
+    {
+        ("cifar10", "resnet50"): _SHORT,
+        ("cifar10", "vgg13"): replace(_SHORT, architecture="vgg13", epochs=4, learning_rate=0.003),
+        ("mnist", "resnet50"): replace(
+            _SHORT, width=0.125, epochs=1, learning_rate=0.01, flip=False
+        ),
+    },
     fitted=2000,
     clean=1000,
     attacked=128,
@@ -112,7 +120,6 @@ SMALL = Scale(
 )
 SMOKE = Scale(
     "smoke",
-    {("cifar10", "resnet50"): replace(_SHORT, width=0.0625, epochs=3, batch_size=64)},
     (
         "This scale only shows that everything runs. Its figures mean nothing.",
         "The demo's Fashion-MNIST images, tinted and shrunk to 12 pixels, stand in for "
@@ -120,6 +127,7 @@ SMOKE = Scale(
         "few images.",
         *EVERY_SCALE,
     ),
+    {("cifar10", "resnet50"): replace(_SHORT, width=0.0625, epochs=3, batch_size=64)},
     fitted=160,
     clean=100,
     attacked=16,

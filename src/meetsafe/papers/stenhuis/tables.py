@@ -1,17 +1,17 @@
-"""Our cells beside the published ones."""
+"""The paper's tables, with our figures beside the published ones."""
 
 from collections.abc import Callable, Iterator
 
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.papers.report import Table, beside, published_rows
 from meetsafe.papers.stenhuis.cells import CLEAN
-from meetsafe.papers.stenhuis.entrants import ABLATED, NEIGHBOURS, with_neighbours
+from meetsafe.papers.stenhuis.methods import ABLATED, NEIGHBOURS, with_neighbours
 from meetsafe.papers.stenhuis.results import WHITE_BOX, Results
 from meetsafe.papers.stenhuis.scales import Setup
 
 ACCURACY = "Detection accuracy, with the paper's in brackets."
 
-# From a model, a row's attack and a column's name.
+# Computes a figure from a model, the row's attack and the column's name.
 Measure = Callable[[Setup, str, str], float | None]
 
 

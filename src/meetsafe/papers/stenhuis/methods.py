@@ -13,58 +13,59 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.deepfool import DeepFool
 from meetsafe.attacks.fgsm import Fgsm
 from meetsafe.attacks.registry import ATTACKS
+from meetsafe.data.geometry import Geometry
 from meetsafe.detection.base import Detector
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.papers.stenhuis.scales import Scale, Setup
-from meetsafe.papers.stenhuis.subjects import Subject
 
 NEIGHBOURS = (2, 4, 8, 16, 32)
 ABLATED = Setup("cifar10", "resnet50", "rce")
 
 
 def source_digest(maker: Callable[..., object]) -> str:
-    """A hash of the file that defines it, so that editing a plugin reruns its cells."""
+    """Hash the file that defines a detector or attack, so that editing it reruns its cells."""
     file = Path(inspect.getsourcefile(inspect.unwrap(getattr(maker, "func", maker))) or "")
     return hashlib.sha256(file.read_bytes() if file.is_file() else b"").hexdigest()
 
 
 @dataclass(frozen=True)
-class Entrant:
-    detector: str
+class DetectorConfig:
+    """A registered detector's name, and its options."""
+
+    name: str
     options: dict[str, Any] = field(default_factory=dict)
 
-    def build(self, subject: Subject) -> Detector:
+    def build(self, last_stage: str) -> Detector:
         """The paper reads hidden units from the last stage; EXM chooses its own layer."""
-        taps = "layer" in inspect.signature(DETECTORS[self.detector]).parameters
-        layer = {"layer": subject.last_stage} if taps and self.detector != "exm" else {}
-        return DETECTORS.make(self.detector, **layer, **self.options)
+        taps = "layer" in inspect.signature(DETECTORS[self.name]).parameters
+        layer = {"layer": last_stage} if taps and self.name != "exm" else {}
+        return DETECTORS.make(self.name, **layer, **self.options)
 
     def settings(self) -> dict[str, Any]:
-        return {self.detector: self.options, "source": source_digest(DETECTORS[self.detector])}
+        return {self.name: self.options, "source": source_digest(DETECTORS[self.name])}
 
 
 def with_neighbours(detector: str, count: int) -> str:
     return detector if count == 8 else f"{detector}-k{count}"
 
 
-def detectors(setup: Setup) -> dict[str, Entrant]:
-    entrants = {name: Entrant(name) for name in DETECTORS}
+def detectors(setup: Setup) -> dict[str, DetectorConfig]:
+    configs = {name: DetectorConfig(name) for name in DETECTORS}
     if setup[:2] == ABLATED[:2]:
-        entrants |= {f"meetsafe-{n}": Entrant("meetsafe", {"components": n}) for n in (4, 16)}
+        configs |= {f"meetsafe-{n}": DetectorConfig("meetsafe", {"components": n}) for n in (4, 16)}
     if setup == ABLATED:
         for signal in ("lrd", "squeezing", "whitening"):
-            entrants[f"meetsafe-without-{signal}"] = Entrant("meetsafe", {"without": signal})
+            configs[f"meetsafe-without-{signal}"] = DetectorConfig("meetsafe", {"without": signal})
         for name in ("lrd", "lof"):
             for count in set(NEIGHBOURS) - {8}:
-                entrants[with_neighbours(name, count)] = Entrant(name, {"neighbours": count})
-    return entrants
+                configs[with_neighbours(name, count)] = DetectorConfig(name, {"neighbours": count})
+    return configs
 
 
 def grey_box(
-    subject: Subject, scale: Scale, usual_margin: float
+    scale: Scale, budget: Budget, geometry: Geometry, usual_margin: float
 ) -> dict[str, tuple[Attack, Budget]]:
-    """`cw-confident` fools the model by as much as it usually prefers a clean image's class."""
-    budget, geometry = subject.budget, subject.classifier.geometry
+    """List the attacks on the bare model. `cw-confident` aims for a clean image's usual margin."""
     attacks: dict[str, Attack] = {
         "deepfool": DeepFool(),
         "cw": scale.cw,
