@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
+
 from meetsafe import __version__
-from meetsafe.auditing.report.charts import data_url, rendered
+from meetsafe.auditing.report.charts import data_url, rendered, svg
 from meetsafe.support.storage import write_output
 
 FORMAT_VERSION = 1
@@ -37,6 +39,13 @@ class Table:
 
 def beside(ours: float | None, published: str = "") -> str:
     return ("-" if ours is None else f"{ours:.3f}") + (f" ({published})" if published else "")
+
+
+def chart(axes: Axes, xlabel: str, ylabel: str, **legend: Any) -> bytes:
+    """Label a figure, add its legend, and return it as SVG."""
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.legend(**{"frameon": False, "fontsize": 8} | legend)
+    return svg(axes)
 
 
 def published_rows(module_file: str, name: str) -> list[dict[str, str]]:

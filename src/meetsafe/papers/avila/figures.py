@@ -2,25 +2,24 @@
 
 import numpy as np
 
-from meetsafe.auditing.report.charts import GREEN, GREY, RED, new_axes, svg
+from meetsafe.auditing.report.charts import GREEN, GREY, RED, new_axes
 from meetsafe.auditing.runs import Cell
 from meetsafe.papers.avila.cells import PICTURED_CLASS, PICTURED_EPS
 from meetsafe.papers.avila.scales import DETERMINISTIC
+from meetsafe.papers.report import chart
 
-FIGURES = {
-    DETERMINISTIC: 2,
-    "BLLMNF": 2,
-    "FullMNF": 2,
-    "BLLRe": 3,
-    "FullRe": 3,
-    "BLLMNF Cau": 4,
-    "FullMNF Cau": 4,
+# The models that each of the paper's figures shows.
+SHOWN = {
+    2: [DETERMINISTIC, "BLLMNF", "FullMNF"],
+    3: ["BLLRe", "FullRe"],
+    4: ["BLLMNF Cau", "FullMNF Cau"],
 }
+FIGURES = {variant: number for number, variants in SHOWN.items() for variant in variants}
 COLOURS = {"Reference": GREY, "Clean": GREEN, "Adversarial": RED}
 
 
 def density_figure(variant: str, coordinates: Cell) -> tuple[str, bytes]:
-    """A caption and its SVG."""
+    """Return the figure's caption and its SVG."""
     from scipy.stats import gaussian_kde
 
     axes = new_axes(5.6, 3.0)
@@ -31,10 +30,9 @@ def density_figure(variant: str, coordinates: Cell) -> tuple[str, bytes]:
             density = gaussian_kde(coordinates[name].double().numpy())(grid)
             axes.plot(grid, density, color=colour, label=name)
             axes.fill_between(grid, density, color=colour, alpha=0.12, linewidth=0)
-    axes.set(xlabel="Principal coordinates of the logits", ylabel="Density", ylim=(0, None))
-    axes.legend(frameon=False, fontsize=8)
+    axes.set_ylim(0, None)
     caption = (
         f"Figure {FIGURES[variant]}: {variant}, class {PICTURED_CLASS}, and PGD at {PICTURED_EPS} "
         f"aimed at it{'' if 'Adversarial' in coordinates else ', which never succeeded'}."
     )
-    return caption, svg(axes)
+    return caption, chart(axes, "Principal coordinates of the logits", "Density")

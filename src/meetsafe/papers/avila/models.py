@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class Models:
     def __init__(self, job: Reproduction[Scale], data: str) -> None:
         self.job, self.scale = job, job.scale
         parts = [Examples.read(job.data(data, split), self.scale.side) for split in SPLITS]
-        joined = {
+        joined: dict[str, Any] = {
             name: torch.cat([getattr(part, name) for part in parts])
             for name in ("pixels", "labels", "hashes")
         }
@@ -52,9 +53,8 @@ class Models:
         return wrap(self._checkpoint(setup), self.clean[:1], seed=job.seed, device=job.device)[0]
 
     def _checkpoint(self, setup: Setup) -> Path:
-        recipes = [
-            asdict(self.scale.recipe(s, self.job.seed)) for s in (setup, setup.deterministic)
-        ]
+        seed = self.job.seed
+        recipes = [asdict(self.scale.recipe(each, seed)) for each in (setup, setup.deterministic)]
         tuned = self.scale.tuned if self.scale.is_tuned(setup) else None
         data = tensor_digest(self.folds[0].hashes).hex()
         return self.job.run.path_for({"recipes": recipes, "data": data, "tuned": tuned})

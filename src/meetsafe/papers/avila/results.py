@@ -1,6 +1,6 @@
 """The paper's gaps between mean distances, and how well the distances detect single images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,10 +42,6 @@ class Result:
     def reliability(self) -> Reliability:
         return reliability(self.measured[CLEAN]["logits"], self.measured[CLEAN]["correct"])
 
-    def success(self, attack: str) -> Rate:
-        tried, fooled = len(self.measured[CLEAN]["attacked"]), len(self._values(attack, [MARGIN]))
-        return rate(torch.arange(tried) < fooled)
-
     def gap(self, column: str, attack: str) -> float | None:
         """The mean adversarial distance minus the mean clean one."""
         attacked, clean = self._values(attack, [column]), self._values(CLEAN, [column])
@@ -64,18 +60,18 @@ class Result:
             "calibration": self.reliability,
             "cost": self.cost,
             "false_alarms": {score: self.flagged(score, CLEAN) for score in SCORES},
-            "attacks": list(self._attack_records()),
+            "attacks": [self._attack_record(attack) for attack in self.attacks],
         }
 
-    def _attack_records(self) -> Iterator[dict[str, Any]]:
-        for attack in self.attacks:
-            yield {
-                "attack": attack,
-                "success": self.success(attack),
-                "gaps": {column: self.gap(column, attack) for column in COLUMNS},
-                "auroc": {score: self.auroc(score, attack) for score in SCORES},
-                "caught": {score: self.flagged(score, attack) for score in SCORES},
-            }
+    def _attack_record(self, attack: str) -> dict[str, Any]:
+        tried, fooled = len(self.measured[CLEAN]["attacked"]), len(self._values(attack, [MARGIN]))
+        return {
+            "attack": attack,
+            "success": rate(torch.arange(tried) < fooled),
+            "gaps": {column: self.gap(column, attack) for column in COLUMNS},
+            "auroc": {score: self.auroc(score, attack) for score in SCORES},
+            "caught": {score: self.flagged(score, attack) for score in SCORES},
+        }
 
     def _values(self, images: str, columns: Sequence[str]) -> Tensor:
         cell = self.measured[images]

@@ -81,14 +81,8 @@ class Scale(BaseScale):
     def recipe(self, setup: Setup, seed: int) -> Recipe:
         layers, posterior, prior = VARIANTS[setup.variant]
         own = self.fine_tuning if self.fine_tuning and self.is_tuned(setup) else self.training
-        return replace(
-            own,
-            architecture=setup.network,
-            bayesian=layers,
-            posterior=posterior,
-            prior=prior,
-            seed=seed,
-        )
+        own = replace(own, architecture=setup.network, seed=seed)
+        return replace(own, bayesian=layers, posterior=posterior, prior=prior)
 
     def pgd(self, eps: float) -> tuple[Attack, Budget]:
         """The paper's steps of 0.01, or longer ones if they could not cross the budget."""

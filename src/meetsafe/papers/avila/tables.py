@@ -77,9 +77,8 @@ def _per_image(results: Results, attacks: list[str], score: str, title: str) -> 
         for setup, result in results.items()
     ]
     note = "AUROC, and how many of the successful attacks are caught at a 10% alarm rate."
-    return Table(
-        title, note, ["Data", "Network", "Model", "Accuracy", "False alarms", *attacks], rows
-    )
+    headings = ["Data", "Network", "Model", "Accuracy", "False alarms", *attacks]
+    return Table(title, note, headings, rows)
 
 
 def tables(results: Results) -> Iterator[Table]:

@@ -1,15 +1,18 @@
 """The paper's figures, from our results."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from meetsafe.auditing.metrics import roc
-from meetsafe.auditing.report.charts import BLUE, GREEN, GREY, RED, new_axes, svg
+from meetsafe.auditing.report.charts import BLUE, GREEN, GREY, RED, new_axes
+from meetsafe.papers.report import chart
 from meetsafe.papers.stenhuis.cells import CLEAN
 from meetsafe.papers.stenhuis.methods import ABLATED
 from meetsafe.papers.stenhuis.results import Results
 
 SIZE = 5.6, 3.6
 STYLES = {"plain": "-", "al": "--", "rce": ":"}
+BOXES: dict[str, Any] = {"widths": 0.3, "showfliers": False, "patch_artist": True}
 
 
 def _layer_utilities(results: Results) -> bytes:
@@ -17,10 +20,9 @@ def _layer_utilities(results: Results) -> bytes:
     for setup, cell in results.models.items():
         style = f"C{pairs.index(setup[:2])}o{STYLES[setup.regime]}"
         axes.plot(cell["layer_utilities"], style, label=str(setup), markersize=3)
-    axes.set(xlabel="Block, from the input", ylabel="Layer utility (eq. 5)")
     axes.locator_params("x", integer=True)
-    axes.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
-    return svg(axes)
+    legend = {"fontsize": 7, "loc": "center left", "bbox_to_anchor": (1, 0.5)}
+    return chart(axes, "Block, from the input", "Layer utility (eq. 5)", **legend)
 
 
 def _z_scores(results: Results, regime: str) -> bytes:
@@ -28,20 +30,11 @@ def _z_scores(results: Results, regime: str) -> bytes:
     count = scores.shape[2]
     for side, (label, colour) in enumerate([("Clean", GREEN), ("FGSM", RED)]):
         places = [unit + 0.36 * side - 0.18 for unit in range(count)]
-        drawn = axes.boxplot(
-            scores[side].numpy(),
-            positions=places,
-            widths=0.3,
-            showfliers=False,
-            patch_artist=True,
-            label=label,
-        )
+        drawn = axes.boxplot(scores[side].numpy(), positions=places, label=label, **BOXES)
         for box in drawn["boxes"]:
             box.set(facecolor=colour, alpha=0.5)
     axes.set_xticks(range(count), ["most"] * (count // 2) + ["least"] * (count - count // 2))
-    axes.set(xlabel="The units that respond most and least", ylabel="Z-score")
-    axes.legend(frameon=False, fontsize=8)
-    return svg(axes)
+    return chart(axes, "The units that respond most and least", "Z-score")
 
 
 def _three_scores(results: Results) -> bytes:
@@ -51,9 +44,7 @@ def _three_scores(results: Results) -> bytes:
         for attack, style in [("fgsm", "-"), ("deepfool", "--")]:
             curve = roc(verdicts[CLEAN]["score"], verdicts[attack]["score"])
             axes.plot(*curve, style, color=colour, label=f"{detector}, {attack}")
-    axes.set(xlabel="False alarms", ylabel="Flagged")
-    axes.legend(frameon=False, fontsize=8)
-    return svg(axes)
+    return chart(axes, "False alarms", "Flagged")
 
 
 def _timing(results: Results) -> bytes:
@@ -62,9 +53,8 @@ def _timing(results: Results) -> bytes:
         ratios = [float(cell[name] / cell["bare"]) for cell in results.timings.values()]
         axes.plot(list(results.timings), ratios, "o-", color=colour, label=name)
     axes.axhline(2.3, color=GREY, linestyle=":", label="the paper's MeetSafe")
-    axes.set(xlabel="Values in an image", ylabel="Time over the bare model's", ylim=(0, None))
-    axes.legend(frameon=False, fontsize=8)
-    return svg(axes)
+    axes.set_ylim(0, None)
+    return chart(axes, "Values in an image", "Time over the bare model's")
 
 
 def figures(results: Results) -> Iterator[tuple[str, bytes]]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from meetsafe.auditing.metrics import auroc, roc
 from meetsafe.auditing.runs import Cell
 from meetsafe.ops.rates import Rate, rate
@@ -48,20 +46,18 @@ class Results:
             return float(self.models[setup]["dead_gradients"].double().mean())
         return 1 - float(self.verdicts[setup, "default"][measure]["wrong"].double().mean())
 
-    def successes(self, setup: Setup, detector: str, attack: str) -> torch.Tensor:
-        """Which attacked copies fool the model where the clean image did not."""
-        verdicts = self.verdicts[setup, detector]
-        wrong = verdicts[attack]["wrong"]
-        return wrong & ~verdicts[CLEAN]["wrong"][: len(wrong)]
+    def grey_box(self, setup: Setup, detector: str = "default") -> list[str]:
+        return [name for name in self.verdicts[setup, detector] if name not in (CLEAN, *WHITE_BOX)]
 
     def missed(self, setup: Setup, detector: str, attack: str) -> Rate:
-        flagged = self.verdicts[setup, detector][attack]["flagged"]
-        return rate(~flagged[self.successes(setup, detector, attack)])
+        """The share not flagged, of the attacks that turned a right answer into a wrong one."""
+        clean, attacked = (self.verdicts[setup, detector][name] for name in (CLEAN, attack))
+        succeeded = attacked["wrong"] & ~clean["wrong"][: len(attacked["wrong"])]
+        return rate(~attacked["flagged"][succeeded])
 
     def worst_miss(self, setup: Setup, detector: str) -> tuple[float, str]:
         """The share missed of the grey-box attack that this detector misses most, and its name."""
-        attacks = [a for a in self.verdicts[setup, detector] if a not in (CLEAN, *WHITE_BOX)]
-        rates = {attack: self.missed(setup, detector, attack) for attack in attacks}
+        rates = {a: self.missed(setup, detector, a) for a in self.grey_box(setup, detector)}
         counted = {a: r for a, r in rates.items() if r["total"] >= FEWEST_SUCCESSES} or rates
         return max((found["value"] or 0.0, attack) for attack, found in counted.items())
 

@@ -1,10 +1,10 @@
 """The paper's tables, with our figures beside the published ones."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.papers.report import Table, beside, published_rows
-from meetsafe.papers.stenhuis.cells import CLEAN
 from meetsafe.papers.stenhuis.methods import ABLATED, NEIGHBOURS, with_neighbours
 from meetsafe.papers.stenhuis.results import WHITE_BOX, Results
 from meetsafe.papers.stenhuis.scales import Setup
@@ -37,56 +37,37 @@ def _published(name: str, title: str, note: str, measure: Measure, extra: list[s
 
 
 def _worst_misses(results: Results) -> Table:
-    setups, rows = list(results.models), []
+    rows = []
     for detector in DETECTORS:
-        worst = [results.worst_miss(setup, detector) for setup in setups]
-        mean = sum(share for share, _ in worst) / len(worst)
-        rows.append(
-            [detector, f"{mean:.0%}", *(f"{share:.0%} {attack}" for share, attack in worst)]
-        )
+        worst = [results.worst_miss(setup, detector) for setup in results.models]
+        cells = [f"{share:.0%} {attack}" for share, attack in worst]
+        rows.append([detector, f"{sum(share for share, _ in worst) / len(worst):.0%}", *cells])
     note = "The share of successful attacks missed at a 10% alarm rate, for the attack missed most."
-    return Table(
-        "Each detector's worst grey-box attack", note, ["detector", "mean", *map(str, setups)], rows
-    )
+    headings = ["detector", "mean", *map(str, results.models)]
+    return Table("Each detector's worst grey-box attack", note, headings, rows)
 
 
 def _misses_by_attack(results: Results) -> Table:
     def pooled(detector: str, attack: str) -> str:
-        run = [s for s in results.models if attack in results.verdicts[s, detector]]
+        run = [s for s in results.models if attack in results.grey_box(s)]
         rates = [results.missed(setup, detector, attack) for setup in run]
         count, total = sum(r["count"] for r in rates), sum(r["total"] for r in rates)
         return f"{count / total:.0%} of {total}" if total else "-"
 
-    attacks = list(
-        dict.fromkeys(
-            a for v in results.verdicts.values() for a in v if a not in (CLEAN, *WHITE_BOX)
-        )
-    )
+    attacks = list(dict.fromkeys(a for setup in results.models for a in results.grey_box(setup)))
     rows = [[detector, *(pooled(detector, attack) for attack in attacks)] for detector in DETECTORS]
     note = "The share of successful attacks missed, over all models together."
     return Table("Misses by grey-box attack", note, ["detector", *attacks], rows)
 
 
 def _neighbours(results: Results) -> Table:
-    rows = [
-        [
-            attack,
-            name,
-            *(
-                beside(results.accuracy(ABLATED, with_neighbours(name, k), attack))
-                for k in NEIGHBOURS
-            ),
-        ]
-        for attack in ("fgsm", "deepfool", "cw")
-        for name in ("lrd", "lof")
-    ]
+    rows = []
+    for attack, name in product(("fgsm", "deepfool", "cw"), ("lrd", "lof")):
+        found = [results.accuracy(ABLATED, with_neighbours(name, k), attack) for k in NEIGHBOURS]
+        rows.append([attack, name, *map(beside, found)])
     note = f"Detection accuracy on {ABLATED}. In the paper LRD is better, and both bend at k = 8."
-    return Table(
-        "LRD against LOF, by k",
-        note,
-        ["attack", "detector", *(f"k = {k}" for k in NEIGHBOURS)],
-        rows,
-    )
+    headings = ["attack", "detector", *(f"k = {k}" for k in NEIGHBOURS)]
+    return Table("LRD against LOF, by k", note, headings, rows)
 
 
 def tables(results: Results) -> Iterator[Table]:
