@@ -1,4 +1,4 @@
-"""What a detector or an attack of your own is built from. examples/plugin.py uses it."""
+"""The classes and registries for writing your own detector or attack."""
 
 from meetsafe.attacks.base import Attack
 from meetsafe.attacks.registry import ATTACKS

@@ -1,4 +1,4 @@
-"""Adam for a batch from which finished images leave, which `torch.optim` cannot follow."""
+"""The Adam optimiser for a batch that shrinks as images finish. `torch.optim` cannot do that."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ class Adam:
         self.mean, self.square = self.mean[rows], self.square[rows]
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The step for a learning rate of 1."""
+        """Update the moments, and return the step for a learning rate of 1."""
         self.taken += 1
         self.mean.lerp_(gradient, 1 - DECAY)
         self.square.mul_(SQUARE_DECAY).addcmul_(gradient, gradient, value=1 - SQUARE_DECAY)

@@ -14,7 +14,7 @@ INERTIA, ENOUGH_RISES = 0.25, 0.75
 
 
 def checkpoints(steps: int) -> list[int]:
-    """The steps after which the step size is reviewed: 22% in, then ever more often."""
+    """List the steps at which the step size is reviewed. The first is 22% of the way in."""
     marks, gap = [22], 22
     while marks[-1] < 100:
         gap = max(gap - 3, 6)
@@ -68,7 +68,15 @@ class AutoStepper:
 
 @dataclass(frozen=True)
 class Apgd(Attack):
-    """PGD with no step size to tune. It runs every step and keeps the highest loss."""
+    """Auto-PGD, a form of PGD that chooses its own step size.
+
+    With `z` the result of a PGD step, `x` moves to `project(0.75 * z + 0.25 * (2 * x - previous))`.
+    The step size starts at `2 * eps`, and halves whenever the loss stalls. The point with the
+    highest loss is kept. It is from [Croce and Hein (2020)](https://arxiv.org/abs/2003.01690).
+
+    Args:
+        steps: The number of steps.
+    """
 
     steps: int = 100
 

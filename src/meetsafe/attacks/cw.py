@@ -17,13 +17,13 @@ from meetsafe.attacks.task import Task
 # Keeps black and white at a finite place in tanh's domain.
 INSIDE = 0.999999
 REVIEWS, PROGRESS = 20, 0.99
-# An image whose loss stalls slows down by this factor, and leaves once it is under the slowest.
+# When an image's loss stalls, its steps shrink by this factor. Below the slowest speed it stops.
 SLOWDOWN, SLOWEST = 4, 1 / 100
 OVERSHOOT, SETTLING_STEPS = 1.01, 10
 
 
 def detector_hinge(excess: Tensor, threshold: float, kappa: float) -> Tensor:
-    """Equation 8's (s / tau - 1 + kappa)+ from s - tau, in a form that holds for negative tau."""
+    """Compute equation 8's (s / tau - 1 + kappa)+ from s - tau, so that tau may be negative."""
     return (excess / max(abs(threshold), 1e-6) + kappa).relu()
 
 
@@ -42,11 +42,24 @@ class Bracket:
 
 @dataclass(frozen=True)
 class CarliniWagner(Attack):
-    """Adam on the squared distance plus weighted hinges, in `rounds` that search for the weights.
+    """Carlini and Wagner's attack, which looks for the smallest change in l2.
 
-    Left at 0, these are the paper's: 5 rounds of 500 steps, or on a guard 10 of 1,000. Rounds
-    start at the nearest linearised boundary. An image whose loss stalls takes smaller steps, and
-    in the end leaves the round. Success needs a margin of `confidence`.
+    Adam minimises `‖change‖² + c * (confidence + kappa - margin)+`, where `margin` is the amount by
+    which a wrong logit leads. A binary search finds each image's `c`. It is from
+    [Carlini and Wagner (2017)](https://arxiv.org/abs/1608.04644), but starts at the nearest
+    linearised boundary, and takes smaller steps when the loss stalls.
+
+    On a guard, the loss gains `d * ((score - threshold) / |threshold| + kappa)+`, with a search for
+    `d` too. That is equation 8 of
+    [Stenhuis et al. (2025)](https://doi.org/10.3389/fcomp.2025.1631561).
+
+    Args:
+        steps: The most steps in a round. At 0, it is 500, or 1,000 on a guard.
+        rounds: The rounds of the binary search. At 0, there are 5, or 10 on a guard.
+        confidence: The margin that a success must reach.
+        kappa: How far past success each hinge goes on pushing.
+        weight: The first value of `c` and `d`.
+        step_size: Adam's learning rate.
     """
 
     norms = ("l2",)
@@ -84,13 +97,13 @@ class CarliniWagner(Attack):
     def _round(
         self, whole: Task, start: Tensor, on_class: Tensor, on_detector: Tensor, best: Best
     ) -> tuple[Tensor, Tensor]:
-        """Which images fooled the classifier at some step, and which also passed."""
+        """Run one round. Return which images fooled the model, and which also passed a guard."""
         steps = self.steps or (1000 if whole.guarded else 500)
         task, rows = whole, torch.arange(len(whole), device=on_class.device)
         low, high = task.budget.box(task.clean)
         middle, reach = (high + low) / 2, ((high - low) / 2).clamp(min=1e-9)
         free = ((start - middle) / reach).clamp(-INSIDE, INSIDE).atanh()
-        # A narrower box must not slow the pixels down.
+        # Dividing by the box's width keeps the step the same size in pixels under any budget.
         speed, step_size = torch.ones_like(on_class), self.step_size / float(2 * reach.max())
         adam, fooled, won = Adam(free), torch.zeros_like(rows) > 0, torch.zeros_like(rows) > 0
         lowest = reviewed = torch.full_like(on_class, torch.inf)
@@ -100,7 +113,7 @@ class CarliniWagner(Attack):
             penalty = partial(self._penalty, task, (on_class[rows], on_detector[rows]))
             gradient, response = task.ascent(point, penalty)
             change, wins = point - task.clean, task.goal.won(response)
-            # The start may win by itself, which says nothing of the weights.
+            # The starting point may already succeed, so the first steps do not test the weights.
             if step > min(SETTLING_STEPS, steps // 2):
                 fooled[rows] |= task.goal.fooled(response.logits)
                 won[rows] |= wins

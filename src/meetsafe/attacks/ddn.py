@@ -17,10 +17,16 @@ SMALLEST_RADIUS = 0.01
 
 @dataclass(frozen=True)
 class Ddn(Attack):
-    """Steps up the gradient on a sphere whose radius shrinks after a win and grows after a loss.
+    """Decoupled direction and norm, a quick search for the smallest change in l2.
 
-    It starts at the nearest linearised boundary, where the paper starts at a radius of 1, and its
-    steps are in radii, so that one setting suits any image size.
+    Each step follows the gradient, and then scales the change to a radius `r`. The radius becomes
+    `r * (1 - gamma)` after a success and `r * (1 + gamma)` after a failure. It is from
+    [Rony et al. (2019)](https://arxiv.org/abs/1811.09600). So that one setting suits every image
+    size, it starts at the nearest linearised boundary and measures its steps in radii.
+
+    Args:
+        steps: The number of steps.
+        gamma: The share by which the radius changes at each step.
     """
 
     norms = ("l2",)

@@ -11,7 +11,7 @@ from meetsafe.attacks.line_search import line_search
 from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
 
-# In logits: a point exactly on the boundary would never move.
+# This is added to each gap in logits, or a point exactly on the boundary would never move.
 NUDGE = 1e-4
 CANDIDATES = 10
 
@@ -19,10 +19,7 @@ CANDIDATES = 10
 def nearest_boundary(
     task: Task, point: Tensor, norm: str = "l2", candidates: int = CANDIDATES
 ) -> tuple[Tensor, Tensor]:
-    """The step to the nearest boundary of the linearised model, and which points are past it.
-
-    One forward pass serves every class's gradient.
-    """
+    """Return the step to the linearised model's nearest boundary, and which points are past it."""
     with torch.enable_grad():
         leaf = point.detach().requires_grad_()
         logits = task.unguarded().respond(leaf).logits
@@ -47,7 +44,17 @@ def nearest_boundary(
 
 @dataclass(frozen=True)
 class DeepFool(Attack):
-    """Steps to the nearest linearised boundary among the top `candidates` classes, and repeats."""
+    """DeepFool, which steps to the nearest boundary of the linearised model until it is past it.
+
+    Let `g` be another class's logit minus the true one's. In l2, the step is `|g| * ∇g / ‖∇g‖²` for
+    the class where that is shortest. It is from
+    [Moosavi-Dezfooli et al. (2016)](https://arxiv.org/abs/1511.04599).
+
+    Args:
+        steps: The most steps.
+        candidates: How many of the likeliest classes to consider, counting the true one.
+        overshoot: The share by which each step is lengthened, so that it crosses the boundary.
+    """
 
     norms = ("l2", "linf")
     needs_budget = False

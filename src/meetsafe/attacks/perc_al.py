@@ -18,7 +18,15 @@ COLOUR_STEP_SIZE, TARGETED_COLOUR_STEP_SIZE = 0.1, 0.5
 
 @dataclass(frozen=True)
 class PercAl(Attack):
-    """Steps up the loss while it is losing, and down the CIEDE2000 difference while it wins."""
+    """PerC-AL, which looks for the change in colour that people notice least.
+
+    While the attack fails, it steps along `∇loss / ‖∇loss‖`. While it succeeds, it steps along
+    `-∇E / ‖∇E‖`, where `E` sums the pixels' squared CIEDE2000 colour differences. The success with
+    the least `E` is kept. It is from [Zhao et al. (2020)](https://arxiv.org/abs/1911.02466).
+
+    Args:
+        steps: The number of steps.
+    """
 
     norms = ("l2", "linf")
     needs_budget = False

@@ -11,10 +11,18 @@ from meetsafe.attacks.task import Task
 
 @dataclass(frozen=True)
 class Pgd(Attack):
-    """Runs every step, since images that only just fool the model are easy to catch.
+    """Projected gradient descent, which takes many small steps within the budget.
 
-    `step_size` is a share of the budget; left at 0, the steps add up to 2.5 budgets. A little
-    `momentum` averages out a tuned copy's rounding; with 0, the steps are the paper's.
+    Each step is `x = project(x + step_size * eps * sign(g))`, with `g = ∇loss + momentum * g`. All
+    steps are run, because an image that only just fools the model is easy to catch. It is from
+    [Madry et al. (2018)](https://arxiv.org/abs/1706.06083).
+
+    Args:
+        steps: The number of steps.
+        step_size: Each step's share of the budget. At 0, the steps add up to 2.5 budgets.
+        random_start: Start at a random point within the budget.
+        momentum: The share of the last direction that is kept. It averages out the rounding errors
+            of the model's faster copy. At 0, the steps are the paper's.
     """
 
     steps: int = 40

@@ -31,13 +31,25 @@ def dissimilarity(change: Tensor) -> Tensor:
 
 
 def _loss(task: Task, response: Response) -> Tensor:
-    """Cross-entropy to the target, plus a guard's alarms."""
+    """Return the cross-entropy to the target, plus any guard's alarms."""
     return F.softplus(-task.goal.log_odds(response.logits)) + task.goal.shortfalls(response)[1]
 
 
 @dataclass(frozen=True)
 class Shadow(Attack):
-    """Descent on the loss plus three penalties. With no target, it aims at the runner-up."""
+    """The Shadow attack, which makes a large change that is smooth and nearly colourless.
+
+    Gradient descent minimises `cross-entropy + smoothness * TV + faintness * C + greyness * D`.
+    With no target, it aims at the second likeliest class. It is from
+    [Ghiasi et al. (2020)](https://arxiv.org/abs/2003.08937).
+
+    Args:
+        steps: The number of steps.
+        step_size: The learning rate.
+        smoothness: The weight of `TV`, the squared differences of neighbouring pixels' changes.
+        faintness: The weight of `C`, the squared mean size of the change in each channel.
+        greyness: The weight of `D`, the differences between the channels' changes.
+    """
 
     norms = ("l2", "linf")
     needs_budget = False

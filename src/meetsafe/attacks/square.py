@@ -12,7 +12,7 @@ from meetsafe.attacks.budget import per_image, unit_length
 from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 
-# In ten-thousandths of the steps: where the squares' area halves.
+# The squares' area halves at these points, in ten-thousandths of the steps.
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 FIRST_TILES = 5
 
@@ -33,7 +33,7 @@ def _window(task: Task, side: int) -> Window:
 
 
 def _peak(height: int, width: int) -> Tensor:
-    """Nested rectangles, the k-th from the centre adding 1 / k²."""
+    """Stack nested rectangles, of which the k-th from the centre has a height of 1 / k²."""
     rows, columns = (torch.arange(n).sub(n // 2).abs() for n in (height, width))
     ring = torch.maximum(rows[:, None], columns)
     heights = torch.arange(int(ring.max()) + 1.0, 0, -1).pow(-2).cumsum(0).flip(0)
@@ -41,7 +41,7 @@ def _peak(height: int, width: int) -> Tensor:
 
 
 def _dipole(task: Task, side: int) -> Tensor:
-    """A peak beside a trough, of unit length, with a random sign in each image and channel."""
+    """Draw a peak beside a trough, of length 1, with a random sign in each image and channel."""
     shape = torch.cat([_peak(side - side // 2, side), -_peak(max(1, side // 2), side)])[:side]
     shape = shape.T if torch.rand((), generator=task.generator) < 0.5 else shape
     return _signs(task, 1, 1) * (shape / shape.square().sum().sqrt()).to(task.clean.device)
@@ -63,7 +63,7 @@ def _first_change(task: Task) -> Tensor:
 
 
 def _proposal(task: Task, change: Tensor, side: int) -> Tensor:
-    """The change with one square redrawn. In l2 it also takes over another square's energy."""
+    """Redraw one square of the change. In l2, it also gets the budget of a second square."""
     change, window, eps = change.clone(), _window(task, side), task.budget.eps
     if task.budget.norm == "linf":
         signs = _signs(task, 1, 1)
@@ -87,9 +87,16 @@ def _merit(task: Task, response: Response) -> Tensor:
 
 @dataclass(frozen=True)
 class Square(Attack):
-    """Redraws a square at each of `steps` queries, and keeps it if it helps.
+    """The Square attack, a random search that needs no gradients.
 
-    `area` is the first squares' share of the image. An image leaves at its first success.
+    Each query redraws the change within one random square, to `±eps` in l-infinity, and keeps it if
+    `best wrong logit - true logit` grows. The squares shrink as the search goes on, and an image
+    stops at its first success. It is from
+    [Andriushchenko et al. (2020)](https://arxiv.org/abs/1912.00049).
+
+    Args:
+        steps: The most queries for each image.
+        area: The share of the image that the first squares cover.
     """
 
     steps: int = 5000

@@ -30,22 +30,28 @@ def bayes(
     margin: bool = True,
     key: str = "",
 ) -> Detector:
-    """How far an image's features, over keyed passes, lie from its predicted class's clean ones.
+    """The distance from an image's random features to the clean features of its predicted class.
+
+    Bayesian layers give other features on every pass. After PCA, the distance between a feature
+    vector `a` and a clean one `b` is `mean(|sort(a) - sort(b)|)`, the Wasserstein distance of their
+    coordinates. It is averaged over the passes and the clean vectors. The distance is from
+    [Ávila (2025)](https://doi.org/10.15446/rce.v48n2.116416), and the rule for single images from
+    [Li et al. (2021)](https://arxiv.org/abs/2105.08620).
 
     Args:
         layer: The features, each with its own distance: "early", "conv", "logits" or layers' names.
-            By default, "early" and "logits".
+            By default they are "early" and "logits".
         bayesian: The layers that a copy makes Bayesian: "last", "all" or names. "own" takes the
             model's own Bayesian layers, "auto" those or else the last, and "none" draws nothing.
         posterior: As for `bayes.convert`.
         spread: As for `bayes.convert`.
-        passes: For each image.
-        components: The most that PCA keeps.
-        references: The most clean vectors kept for each class.
+        passes: The number of random passes for each image.
+        components: The most directions that PCA keeps.
+        references: The most clean vectors that are kept for each class.
         distance: "wasserstein", "energy" or "coordinate".
-        reduce: Over a class's vectors: "mean", "min" or "median".
-        head: "threshold" learns from clean images alone, and "logistic" also from FGSM.
-        margin: Also flag a low margin. Least-norm attacks stay close to the clean features.
+        reduce: How to combine the distances to a class's vectors: "mean", "min" or "median".
+        head: "threshold" learns from clean images alone, and "logistic" also from FGSM copies.
+        margin: Also flag a low margin, because least-norm attacks stay close to clean features.
         key: A secret phrase for the draws. Give one if your clean images are public.
     """
     check_choice("head", head, HEADS)
