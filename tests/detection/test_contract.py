@@ -16,14 +16,38 @@ from meetsafe.ops.conformal import alarm_ranks
 
 every_detector = pytest.mark.parametrize("name", DETECTORS)
 
+# For each detector: an attack, and the least AUROC and share caught. Chance is 0.5 and 0.1.
+FLOORS = {
+    "default": ("pgd", 0.98, 0.95),
+    "meetsafe": ("pgd", 0.9, 0.75),
+    "bayes": ("ddn", 0.9, 0.9),
+    "lrd": ("pgd", 0.93, 0.85),
+    "squeezing": ("ddn", 0.9, 0.75),
+    "whitening": ("fgsm", 0.78, 0.27),
+    "lof": ("pgd", 0.87, 0.65),
+    "lrd-brisque": ("pgd", 0.98, 0.95),
+    "kde-bu": ("fgsm", 0.9, 0.7),
+    "lid": ("pgd", 0.77, 0.42),
+    "mahalanobis": ("pgd", 0.87, 0.6),
+    "i-defender": ("pgd", 0.9, 0.85),
+    "exm": ("fgsm", 0.95, 0.9),
+    "brisque-svm": ("pgd", 0.98, 0.95),
+}
+
+
+def successes(model, images, labels, method, eps):
+    result = meetsafe.attack(model, images, labels, method, eps=eps)
+    return result.images[result.success]
+
 
 @pytest.fixture(scope="module")
 def attacked(correct):
-    results = {
-        method: meetsafe.attack(assets.model(), *correct, method, eps=eps)
-        for method, eps in [("fgsm", "25/255"), ("pgd", "25/255"), ("ddn", None)]
-    }
-    return {method: result.images[result.success] for method, result in results.items()}
+    budgets = {"fgsm": "25/255", "pgd": "25/255", "ddn": None}
+    return {name: successes(assets.model(), *correct, name, eps) for name, eps in budgets.items()}
+
+
+def caught(guard, images):
+    return guard(images).flagged.double().mean()
 
 
 def auroc(guard, clean, attacked):
@@ -86,22 +110,55 @@ def test_the_fewest_images_that_are_asked_for_suffice(name):
         fit(colour_net(), smooth_images(fewest - 1), detector=name)
 
 
+@every_detector
+def test_each_detector_catches_the_attack_that_suits_it(guards, clean, fresh, attacked, name):
+    assert name in FLOORS, f"give {name} a detection floor"
+    method, least_auroc, least_caught = FLOORS[name]
+    guard = guards[name]
+    if name in ("lof", "lid"):
+        # Half of the clean images have all ten default units at zero, and these two scores divide
+        # by the distances between such images. The logits have no ties.
+        guard = fit(assets.model(), clean, detector=name, layer="logits")
+    assert auroc(guard, fresh[:500], attacked[method]) > least_auroc
+    assert caught(guard, attacked[method]) > least_caught
+
+
 @pytest.mark.parametrize(
-    ("name", "method", "least"),
+    ("method", "eps", "least"),
+    [("fgsm", "2/255", 0.6), ("pgd", "2/255", 0.5), ("pgd", "4/255", 0.6)],
+)
+def test_small_budgets_are_caught(guards, model, correct, method, eps, least):
+    images = successes(model, *correct, method, eps)
+    assert len(images) > 20
+    for name in ("default", "squeezing"):
+        assert caught(guards[name], images) > least
+
+
+@pytest.mark.parametrize(
+    ("method", "eps", "floors"),
     [
-        ("lrd", "pgd", 0.6),
-        ("squeezing", "ddn", 0.8),
-        ("whitening", "fgsm", 0.7),
-        ("meetsafe", "pgd", 0.8),
+        ("pgd", "16/255", {"default": 0.9, "meetsafe": 0.45, "lrd-brisque": 0.9}),
+        ("pgd", "4/255", {"default": 0.6, "squeezing": 0.6, "brisque-svm": 0.85}),
+        ("ddn", None, {"default": 0.9, "squeezing": 0.7, "bayes": 0.9}),
     ],
 )
-def test_each_of_the_papers_scores_detects(guards, fresh, attacked, name, method, least):
-    assert auroc(guards[name], fresh[:500], attacked[method]) > least
+def test_attacks_on_colour_images_are_caught(fashion, model, method, eps, floors):
+    tints = 0.7 + 0.3 * torch.rand(1750, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+    images, labels = (fashion[0][:1750] * tints * 255).round() / 255, fashion[1][1500:1750]
+    # Pooling over the channels turns the images grey for the bundled model.
+    net = torch.nn.Sequential(torch.nn.AvgPool3d((3, 1, 1)), model).eval()
+    right = net(images[1500:]).argmax(1) == labels
+    attacked = successes(net, images[1500:][right][:100], labels[right][:100], method, eps)
+    assert len(attacked) > 20
+    for name, least in floors.items():
+        guard = fit(net, images[:500], detector=name)
+        assert caught(guard, images[1500:]) < 0.2
+        assert caught(guard, attacked) > least, name
 
 
 def test_default_catches_nine_in_ten_and_beats_the_paper(guards, attacked):
     worst = {
-        name: min(guards[name](images).flagged.double().mean() for images in attacked.values())
+        name: min(caught(guards[name], images) for images in attacked.values())
         for name in ("default", "meetsafe")
     }
     assert worst["default"] > max(0.9, worst["meetsafe"])
