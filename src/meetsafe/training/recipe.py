@@ -8,8 +8,7 @@ from torch import Tensor
 
 from meetsafe.bayes.layers import check_choices
 from meetsafe.models.architectures import BODIES
-from meetsafe.support.choices import OPTIMISERS, SPACES
-from meetsafe.support.choices import REGIMES as REGIMES
+from meetsafe.support.choices import OPTIMISERS, REGIMES, SPACES
 from meetsafe.support.registry import check_choice
 
 # Ávila (2025) uses Adam, and states no schedule.
