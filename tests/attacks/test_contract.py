@@ -140,7 +140,7 @@ def test_predictions_stand_in_for_missing_labels(model, few):
         ("pgd", {}, "needs a budget"),
         ("pgd", {"eps": "8/255", "steps": 0}, "steps must"),
         ("pgd", {"eps": "8/255", "target": 10}, "target must"),
-        ("pgd", {"eps": "8/255", "stepz": 1}, "no option 'stepz'"),
+        ("pgd", {"eps": "8/255", "stepz": 1}, "unknown option 'stepz'; did you mean 'steps'"),
         ("ddn", {"norm": "linf"}, "works in l2"),
         ("pdg", {}, "unknown attack"),
     ],

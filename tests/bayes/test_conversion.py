@@ -13,6 +13,7 @@ from torch import nn
 import meetsafe
 from meetsafe.bayes import convert, kl, sample
 from meetsafe.bayes.layers import bayesian_layers
+from meetsafe.models.classifier import Execution
 
 POSTERIORS = pytest.mark.parametrize("posterior", ["mean-field", "mnf"])
 IMAGES = smooth_images(4)
@@ -141,6 +142,7 @@ def test_the_trunk_runs_once_only_where_that_changes_nothing(change, runs):
 def test_a_bayesian_model_runs_in_batches_and_repeats(layers, posterior):
     classifier = classifier_of(convert(colour_net(), layers, posterior=posterior), IMAGES)
     assert classifier.description.is_random
-    assert not classifier.mixes_images
+    assert not classifier.description.batch_dependent
     assert torch.allclose(classifier(IMAGES)[2:3], classifier(IMAGES[2:3]), atol=1e-5)
-    assert not torch.equal(classifier.redrawn()(IMAGES), classifier.redrawn()(IMAGES))
+    fresh = classifier.run_with(Execution(fresh_draws=True))
+    assert not torch.equal(fresh(IMAGES), fresh(IMAGES))

@@ -16,6 +16,7 @@ from meetsafe.bayes import convert
 from meetsafe.detection.signals.class_references import ClassReferences
 from meetsafe.detection.signals.keyed import Key
 from meetsafe.models import assets
+from meetsafe.models.classifier import Execution
 from meetsafe.ops.distances import DISTANCES
 
 IMAGES, OTHERS = smooth_images(120), smooth_images(9, seed=1)
@@ -78,7 +79,8 @@ def test_a_verdict_repeats_in_any_batch_and_from_a_file(build, options, tmp_path
     reopened = meetsafe.load(tmp_path / "guard", build())
     alone = torch.cat([distances(reopened, image) for image in OTHERS.flip(0)]).flip(0)
     assert torch.allclose(alone, together, rtol=1e-3)
-    assert not torch.allclose(distances(guard.redrawn(), OTHERS), together, rtol=1e-3)
+    guessed = scorer_of(guard).measure(OTHERS, Execution(fresh_draws=True))[1]
+    assert not torch.allclose(guessed[:, : together.shape[1]], together, rtol=1e-3)
 
 
 def test_the_key_decides_the_draws_and_is_not_described():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from helpers import classifier_of, colour_net, fit, smooth_images
+from helpers import classifier_of, colour_net, fit, scorer_of, smooth_images
 from PIL import Image
 
 import meetsafe
@@ -100,7 +100,9 @@ def ramps(count, top, size=(24, 20)):
 @pytest.fixture(scope="module")
 def attacked(guard, correct):
     images, labels = (part[:8] for part in correct)
-    images = meetsafe.attack(guard.classifier.module, images, labels, eps="16/255").images
+    images = meetsafe.attack(
+        scorer_of(guard).classifier.module, images, labels, eps="16/255"
+    ).images
     assert guard(images).flagged.all()
     return levels(images, 255)
 

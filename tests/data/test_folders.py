@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import fit, picture, write_folder
+from helpers import fit, picture, scorer_of, write_folder
 
 import meetsafe
 from meetsafe import MeetSafeWarning
@@ -92,7 +92,7 @@ def test_a_data_set_leaves_out_copies_thumbnails_and_clutter(model, correct, fre
     add_clutter(tmp_path)
     add(tmp_path, {"weights.bin": bytes(range(256))})
     with pytest.warns(MeetSafeWarning) as notes:
-        calibration = fit(model, tmp_path).calibration
+        calibration = scorer_of(fit(model, tmp_path)).calibration
         result = meetsafe.attack(model, tmp_path, method="fgsm", eps="8/255")
     assert len(calibration.scores) + len(calibration.learned) == len(result.images) == 60
     assert all("skipped" in str(note.message) for note in notes)

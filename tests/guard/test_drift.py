@@ -73,7 +73,10 @@ def test_a_scan_tells_of_drift_and_recalibrate_mends_it(
     before = command("scan", guard_file, traffic, *model)
     assert before.stderr.count("Note: drift") == 1
     assert "'noise'" in before.stderr or "'imprint'" in before.stderr
-    assert command("recalibrate", guard_file, vetted, "-o", mended, *model).exit_code == 0
+    words = "recalibrate", guard_file, vetted, "-o", mended, *model
+    assert "--force" in command(*words).stderr
+    assert not mended.exists()
+    assert command(*words, "--force").exit_code == 0
     after = command("scan", mended, traffic, *model)
     assert "drift" not in after.stderr
     assert 60 < after.stdout.count("FLAGGED") < 145

@@ -73,7 +73,7 @@ def fit(
     rate, unfitted = parse_rate(alarm_rate), DETECTORS.make(detector, **about_detector)
     classifier, source = wrap(model, clean_images, seed=checked_seed(seed), **about_model)
     unprefixed = {name.removeprefix("sentinel_"): value for name, value in about_sentinel.items()}
-    sentinels = given_sentinels(_listed(sentinel), classifier, smoothing, **unprefixed)
+    sentinels = given_sentinels(_listed(sentinel), classifier, smoothing, source, **unprefixed)
     scorer, images = Scorer(classifier, unfitted, sentinels), classifier.images(source)
     known = find_labels(source, labels, classifier.classes)
     guard = Guard(fit_guard(scorer, images, detector, rate, known, exact=exact))
