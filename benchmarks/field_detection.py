@@ -1,4 +1,4 @@
-"""The share of the field attacks that a guard catches, at alarm rates of 5% and 1%.
+"""The share of the field attacks that a guard catches, at its own alarm rate and at 1%.
 
 Each row attacks correctly classified images until it has enough successes or has tried enough.
 Its successful images are cached, and a later run carries on from where the cache ends.
@@ -32,7 +32,7 @@ from meetsafe.models.names import resolve_model
 from meetsafe.ops.squeezers import to_bytes
 from meetsafe.support.storage import write_atomically
 
-RATES = (0.05, 0.01)
+LOW_RATE = 0.01
 TEXTBOOK, GRADIENT, OTHER = "textbook", "gradient", "other"
 
 
@@ -160,11 +160,11 @@ def option(text: str) -> tuple[str, object]:
         return name, value
 
 
-def caught(guard, images) -> list[str]:
+def caught(guard, images, rates) -> list[str]:
     if len(images) == 0:
-        return ["" for _ in RATES]
+        return ["" for _ in rates]
     p_values = guard(torch.as_tensor(images)).p_value
-    return [f"{(p_values <= rate).double().mean():.0%}" for rate in RATES]
+    return [f"{(p_values <= rate).double().mean():.0%}" for rate in rates]
 
 
 def main(arguments) -> None:
@@ -185,12 +185,17 @@ def main(arguments) -> None:
         print(f"{folder.name}, {name}: {len(found['rows'])} of {found['tried']}", flush=True)
     if arguments.attack_only:
         return
-    guard = meetsafe.fit(model, read(arguments.fit_images)[0], RATES[0], **dict(arguments.set))
-    print_header("Attack", "Kind", "Successes", *(f"Caught at {rate:.0%}" for rate in RATES))
-    print_row(f"None ({len(predicted)} images)", "", "", *caught(guard, images[: len(predicted)]))
+    rates = arguments.rate, LOW_RATE
+    guard = meetsafe.fit(model, read(arguments.fit_images)[0], rates[0], **dict(arguments.set))
+    if arguments.save:
+        guard.save(arguments.save)
+    print_header("Attack", "Kind", "Successes", *(f"Caught at {rate:.0%}" for rate in rates))
+    print_row(
+        f"None ({len(predicted)} images)", "", "", *caught(guard, images[: len(predicted)], rates)
+    )
     for name, found in sets.items():
         successes = f"{len(found['rows'])} of {found['tried']}"
-        print_row(name, rows[name].kind, successes, *caught(guard, found["images"]))
+        print_row(name, rows[name].kind, successes, *caught(guard, found["images"], rates))
 
 
 if __name__ == "__main__":
@@ -206,6 +211,8 @@ if __name__ == "__main__":
     command.add_argument("--tries", type=int, default=500)
     command.add_argument("--seconds", type=float, default=math.inf, help="CPU time for each row")
     command.add_argument("--cache", type=Path, default=Path(".benchmark-cache"))
+    command.add_argument("--save", type=Path, help="keep the guard in this file")
+    command.add_argument("--rate", type=float, default=0.05, help="the first alarm rate")
     command.add_argument("--attack-only", action="store_true", help="fill the cache, and stop")
     command.add_argument("--cached-only", action="store_true", help="attack no further images")
     command.add_argument(

@@ -1,72 +1,70 @@
-"""False alarms at a 5% rate after ordinary changes of source, without recalibration and with it."""
+"""False alarms of a saved guard on clean photos that come from another source than its own."""
 
-import copy
+import argparse
 import io
-from dataclasses import replace
+from collections.abc import Callable
+from pathlib import Path
 
-import torch
-from detection import false_alarms
+import numpy as np
 from PIL import Image
-from settings import parser, print_header, print_row, setting
-from torch import Tensor
+from settings import print_header, print_row
 
 import meetsafe
 from meetsafe.data.geometry import to_picture, to_pixels
-from meetsafe.data.hashes import image_hashes
-from meetsafe.data.sources import single_source
 from meetsafe.guard.core import judge_of
-from meetsafe.ops.conformal import p_values
+from meetsafe.ops.rates import describe, rate
 
-RATE = 0.05
-
-
-def compressed(images: Tensor, quality: int) -> Tensor:
-    changed = []
-    for image in images:
-        to_picture(image).save(file := io.BytesIO(), "JPEG", quality=quality)
-        changed.append(to_pixels(Image.open(file)))
-    return torch.stack(changed)
+Change = Callable[[Image.Image], Image.Image]
 
 
-def mean_over_splits(before: Tensor, after: Tensor, held_out: int) -> float:
-    """The rate without recalibration, averaged over which of the images are held out."""
-    generator, rates = torch.Generator().manual_seed(0), []
-    for _ in range(1000):
-        order = torch.randperm(len(before), generator=generator)
-        calibration = before[order[:held_out]].sort().values
-        rates.append((p_values(after[order[held_out:]], calibration) <= RATE).double().mean())
-    return float(torch.stack(rates).mean())
+def as_jpeg(picture: Image.Image, quality: int) -> Image.Image:
+    picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(file).convert("RGB")
+
+
+def with_noise(picture: Image.Image) -> Image.Image:
+    noise = np.random.default_rng(0).standard_normal((picture.height, picture.width, 3))
+    return Image.fromarray((np.array(picture) + noise).round().clip(0, 255).astype(np.uint8))
+
+
+def changes(at_input: Change) -> dict[str, Change]:
+    """JPEG and noise are applied at the model's input, where no resizing softens them."""
+    return {
+        "None": lambda picture: picture,
+        "JPEG quality 60": lambda picture: as_jpeg(at_input(picture), 60),
+        "Noise of 1/255": lambda picture: with_noise(at_input(picture)),
+        "Halved": lambda picture: picture.reduce(2),
+        "Resized by nearest neighbour": lambda picture: picture.resize(
+            (picture.width * 4 // 5, picture.height * 4 // 5), Image.Resampling.NEAREST
+        ),
+        "Dithered to the web palette": lambda picture: picture.convert("P"),
+        "Dithered to its own palette": lambda picture: picture.quantize(palette=picture.quantize()),
+    }
+
+
+def pictures(folder: Path, count: int, *, spread: bool = False) -> list[Image.Image]:
+    files = sorted(f for f in folder.rglob("*") if f.suffix.lower() in {".jpg", ".jpeg", ".png"})
+    chosen = files[:: max(1, len(files) // count)][:count] if spread else files[-count:]
+    return [Image.open(file).convert("RGB") for file in chosen]
 
 
 if __name__ == "__main__":
-    command = parser(__doc__)
-    command.add_argument("--only", default="", help="the changes whose names hold this")
+    command = argparse.ArgumentParser(description=__doc__)
+    command.add_argument("guard")
+    command.add_argument("photos", type=Path, help="the last of them must be new to the guard")
+    command.add_argument("other", type=Path, help="photos from another collection")
+    command.add_argument("--model")
+    command.add_argument("--count", type=int, default=300)
     arguments = command.parse_args()
-    chosen = setting(arguments)
-    guard = meetsafe.fit(chosen.classifier.model, chosen.fitting, RATE, verbose=False)
-    # At the model's input, where no resizing softens them.
-    clean = torch.cat([chosen.fitting, chosen.images])
-    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(1))
-    sources = {
-        "None": clean,
-        "JPEG quality 60": compressed(clean, 60),
-        "JPEG quality 95": compressed(clean, 95),
-        "Noise of 1/255": (255 * clean + noise).round().clamp(0, 255).byte(),
-    }
-    files = chosen.classifier.images(single_source(arguments.images, None))
-    if not arguments.shuffle and files.source.pixels(0).shape != files.geometry.shape:
-        for resample in (Image.Resampling.BILINEAR, Image.Resampling.NEAREST):
-            resized = replace(files, geometry=replace(files.geometry, resample=resample.value))
-            sources[f"{resample.name.capitalize()} resizing"] = torch.cat(list(resized))
-    print_header("Change", "As fitted (and sampling error)", "Recalibrated", "Mean over splits")
-    unlearned = ~torch.isin(image_hashes(clean), judge_of(guard).scorer.calibration.learned)
-    before = guard(clean[unlearned]).score
-    for title, images in sources.items():
-        if arguments.only not in title:
-            continue
-        after, moved = guard(images[unlearned]), copy.deepcopy(guard)
-        moved.recalibrate(images[: arguments.fit])
-        found = after.p_value[-len(chosen.images) :], moved(images[arguments.fit :]).p_value
-        held_out = [len(judge_of(each).scorer.calibration.scores) for each in (guard, moved)]
-        rates = (false_alarms(p, RATE, count) for p, count in zip(found, held_out, strict=True))
-        print_row(title, *rates, f"{mean_over_splits(before, after.score, held_out[0]):.1%}")
+    guard = meetsafe.load(arguments.guard, arguments.model)
+    geometry = judge_of(guard).scorer.classifier.geometry
+
+    def at_input(picture: Image.Image) -> Image.Image:
+        return to_picture(geometry.conform(to_pixels(picture)))
+
+    print_header("Change", f"False alarms at a rate of {guard.alarm_rate:.0%}")
+    own = pictures(arguments.photos, arguments.count)
+    for title, change in changes(at_input).items():
+        print_row(title, describe(rate(guard(list(map(change, own))).flagged)))
+    other = pictures(arguments.other, arguments.count, spread=True)
+    print_row("Another collection", describe(rate(guard(other).flagged)))

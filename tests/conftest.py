@@ -14,6 +14,9 @@ settings.load_profile("quick")
 
 FITTED = 1500
 
+# No test may depend on a download.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores.
     torch.set_num_threads(1)

@@ -10,6 +10,7 @@ import meetsafe
 from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.task import Task
 from meetsafe.detection.fitting_set import FittingSet
+from meetsafe.guard.alarm_shares import ShareSearch
 from meetsafe.guard.core import judge_of
 from meetsafe.guard.objective import Guarded
 from meetsafe.models.checkpoints import Checkpoint
@@ -33,8 +34,16 @@ class Wrapped(nn.Module):
         return self.after(self.inner(images))
 
 
-def fit(model, images, alarm_rate=0.1, **options):
-    return meetsafe.fit(model, images, alarm_rate, verbose=False, **options)
+def fit(model, images, alarm_rate=0.1, backbone=None, **options):
+    return meetsafe.fit(model, images, alarm_rate, backbone=backbone, verbose=False, **options)
+
+
+def fit_as_own_sentinel(model, images, *rate, **options):
+    """A copy of the model catches nothing new, so here its share of the alarms is fixed."""
+    shares = dict(enumerate([0.17 * part / 20 for part in (1, 14, 1, 4)] + [0.83]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ShareSearch, "best", lambda search, alarms: shares)
+        return fit(model, images, *rate, sentinel=model, **options)
 
 
 def task_on(objective, images, labels, budget, **options):

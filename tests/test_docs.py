@@ -188,8 +188,6 @@ def docstrings(thing):
 def test_the_docstring_describes_each_argument(name):
     text, takes = docstrings(DOCUMENTED[name]), inspect.signature(DOCUMENTED[name]).parameters
     assert text
-    if name == "default" and "Args:" not in text:
-        pytest.xfail("its `view` option is not described yet")
     sections = re.findall(r"^(?:Args|Attributes):\n((?: .*\n?)+)", text, re.M)
     described = set(re.findall(r"^    \**(\w+): \S", "".join(sections), re.M))
     assert described == takes.keys() - {"self"}

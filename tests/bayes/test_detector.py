@@ -80,6 +80,7 @@ def test_a_verdict_repeats_in_any_batch_and_from_a_file(build, options, tmp_path
     alone = torch.cat([distances(reopened, image) for image in OTHERS.flip(0)]).flip(0)
     assert torch.allclose(alone, together, rtol=1e-3)
     guessed = scorer_of(guard).measure(OTHERS, Execution(fresh_draws=True))[1]
+    together = together.view(len(OTHERS), -1)
     assert not torch.allclose(guessed[:, : together.shape[1]], together, rtol=1e-3)
 
 

@@ -27,7 +27,7 @@ FLOORS = {
     "lof": ("pgd", 0.87, 0.65),
     "lrd-brisque": ("pgd", 0.98, 0.95),
     "kde-bu": ("fgsm", 0.9, 0.7),
-    "lid": ("pgd", 0.77, 0.42),
+    "lid": ("fgsm", 0.9, 0.75),
     "mahalanobis": ("pgd", 0.87, 0.6),
     "i-defender": ("pgd", 0.9, 0.85),
     "exm": ("fgsm", 0.95, 0.9),
@@ -115,8 +115,8 @@ def test_each_detector_catches_the_attack_that_suits_it(guards, clean, fresh, at
     assert name in FLOORS, f"give {name} a detection floor"
     method, least_auroc, least_caught = FLOORS[name]
     guard = guards[name]
-    if name in ("lof", "lid"):
-        # Half of the clean images have all ten default units at zero, and these two scores divide
+    if name == "lof":
+        # Half of the clean images have all ten default units at zero, and this score divides
         # by the distances between such images. The logits have no ties.
         guard = fit(assets.model(), clean, detector=name, layer="logits")
     assert auroc(guard, fresh[:500], attacked[method]) > least_auroc

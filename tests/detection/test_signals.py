@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 import torch
-from helpers import brighten, colour_net, fit, fitting_set, measured, scorer_of, smooth_images
+from helpers import (
+    brighten,
+    colour_net,
+    fit,
+    fitting_set,
+    measured,
+    picture,
+    scorer_of,
+    smooth_images,
+)
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
@@ -164,3 +173,13 @@ def test_a_model_without_gradients_can_still_be_guarded(cut):
     net = colour_net()
     net.register_forward_pre_hook(lambda _, inputs: cut(inputs[0]))
     assert fit(net, smooth_images(80))(smooth_images(5, seed=1)).score.isfinite().all()
+
+
+def test_dithering_is_not_noise_but_white_noise_is():
+    images = 0.2 + 0.6 * smooth_images(40, size=(128, 128))
+    dithered = [np.array(picture(image).convert("P").convert("RGB")) for image in images[30:]]
+    signs = torch.randn(images[30:].shape, generator=torch.Generator().manual_seed(0)).sign()
+    changed = [torch.tensor(np.stack(dithered)).permute(0, 3, 1, 2) / 255, images[30:] + signs / 64]
+    values = measured(Noise(), colour_net(), images[:30], torch.cat([images[30:], *changed]))
+    clean, with_dither, with_noise = values.view(3, 10)
+    assert with_dither.max() < clean.max() + 0.5 < with_noise.min() - 2

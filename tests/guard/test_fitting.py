@@ -9,6 +9,7 @@ from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
 from meetsafe.detection import base
 from meetsafe.guard.split import parse_rate
+from meetsafe.models import assets
 
 
 def noisy(images, deviation=0.02):
@@ -16,9 +17,9 @@ def noisy(images, deviation=0.02):
     return (images + deviation * noise).clamp(0, 1)
 
 
-@pytest.mark.parametrize("detector", ["default", "meetsafe"])
-def test_held_out_images_influence_nothing_but_their_scores(model, clean, detector, monkeypatch):
-    first = fit(model, clean[:200], detector=detector)
+@pytest.mark.parametrize("options", [{}, {"detector": "meetsafe"}, {"backbone": assets.SENTINEL}])
+def test_held_out_images_influence_nothing_but_their_scores(model, clean, options, monkeypatch):
+    first = fit(model, clean[:200], **options)
     held_out = torch.isin(image_hashes(clean[:200]), scorer_of(first).calibration.held_out)
     read = ImageSet.__iter__
 
@@ -28,11 +29,11 @@ def test_held_out_images_influence_nothing_but_their_scores(model, clean, detect
             yield torch.where(held_out[rows.rows].view(-1, 1, 1, 1), noisy(pixels), pixels)
 
     monkeypatch.setattr(ImageSet, "__iter__", spoiled)
-    second = fit(model, clean[:200], detector=detector)
+    second = fit(model, clean[:200], **options)
     assert scorer_of(first).detector.describe() == scorer_of(second).detector.describe()
     torch.testing.assert_close(
-        scorer_of(first).detector.state_dict(),
-        scorer_of(second).detector.state_dict(),
+        scorer_of(first).state_dict(),
+        scorer_of(second).state_dict(),
         rtol=0,
         atol=0,
     )

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import fit, linear_net, scorer_of, smooth_images
+from helpers import fit, fit_as_own_sentinel, linear_net, scorer_of, smooth_images
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, binom, norm
@@ -22,7 +22,7 @@ UNSEEN = IMAGES[300:]
 
 @pytest.fixture(scope="module")
 def smoothed():
-    return fit(NET, IMAGES[:300], 0.2, sentinel=NET, smoothing=SMOOTHING)
+    return fit_as_own_sentinel(NET, IMAGES[:300], 0.2, smoothing=SMOOTHING)
 
 
 @given(st.integers(1, 64), st.floats(0, 4), st.floats(1e-9, 0.1))

@@ -2,7 +2,16 @@ import shutil
 
 import pytest
 import torch
-from helpers import Wrapped, colour_net, fit, linear_net, scorer_of, smooth_images, task_on
+from helpers import (
+    Wrapped,
+    colour_net,
+    fit,
+    fit_as_own_sentinel,
+    linear_net,
+    scorer_of,
+    smooth_images,
+    task_on,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import nnls
@@ -54,7 +63,8 @@ def test_it_resists_an_attacker_who_knows_the_guard(guard, hardened, correct):
 def linear():
     """A linear model that is its own sentinel, its guard, and labelled images to attack."""
     net, images = linear_net((3, 16, 16), 2), smooth_images(460) * 0.6 + 0.2
-    return net, fit(net, images[:400], sentinel=net), images[400:], net(images[400:]).argmax(1)
+    guard = fit_as_own_sentinel(net, images[:400])
+    return net, guard, images[400:], net(images[400:]).argmax(1)
 
 
 def evaded(guard, images, labels, eps):

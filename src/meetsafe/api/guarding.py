@@ -19,7 +19,8 @@ from meetsafe.guard.scorer import Scorer
 from meetsafe.guard.split import parse_rate
 from meetsafe.models.classifier import InputOptions, plain_mode, wrap
 from meetsafe.models.names import ModelLike
-from meetsafe.sentinels.given import given_sentinels
+from meetsafe.sentinels.base import Request
+from meetsafe.sentinels.registry import SENTINELS
 from meetsafe.support.feedback import needing_extra
 from meetsafe.support.storage import PathLike
 
@@ -31,6 +32,7 @@ def fit(
     alarm_rate: float | str = 0.05,
     *,
     detector: str = "default",
+    backbone: ModelLike | None = "auto",
     sentinel: ModelLike | Sequence[ModelLike] | None = None,
     smoothing: float | None = None,
     labels: Any = None,
@@ -46,6 +48,9 @@ def fit(
         clean_images: A tensor, an array, PIL images, paths, a folder, a Dataset or a DataLoader.
         alarm_rate: The share of clean images that may be flagged, as 0.05 or "5%".
         detector: The name of a detector.
+        backbone: The pretrained network from which a sentinel is built: a model name, a module, or
+            a folder with a timm model. With "auto", the `default` detector downloads one if the
+            model takes images of at least 96 pixels. With None, there is no such sentinel.
         sentinel: A robust classifier over the same classes, such as one from `harden`, or a list
             of them.
         smoothing: The deviation of the noise under which the sentinel judges, so that `audit` can
@@ -63,7 +68,7 @@ def fit(
 
     Raises:
         ValueError: An option is wrong, the model cannot be run on the images or seems to be fed
-            wrongly, or there are too few images for the alarm rate.
+            wrongly, the backbone cannot be had, or there are too few images for the alarm rate.
     """
     about_model, about_sentinel, about_detector = sorted_options(
         options, DETECTORS, detector, InputOptions.__annotations__, SentinelOptions.__annotations__
@@ -73,9 +78,12 @@ def fit(
     rate, unfitted = parse_rate(alarm_rate), DETECTORS.make(detector, **about_detector)
     classifier, source = wrap(model, clean_images, seed=checked_seed(seed), **about_model)
     unprefixed = {name.removeprefix("sentinel_"): value for name, value in about_sentinel.items()}
-    sentinels = given_sentinels(_listed(sentinel), classifier, smoothing, source, **unprefixed)
-    scorer, images = Scorer(classifier, unfitted, sentinels), classifier.images(source)
     known = find_labels(source, labels, classifier.classes)
+    request = Request(
+        classifier, source, detector, backbone, _listed(sentinel), smoothing, unprefixed
+    )
+    sentinels = [built for kind in SENTINELS.values() for built in kind.build(request)]
+    scorer, images = Scorer(classifier, unfitted, sentinels), classifier.images(source)
     guard = Guard(fit_guard(scorer, images, detector, rate, known, exact=exact))
     if verbose:
         print(guard.summary(), file=sys.stderr)
@@ -89,6 +97,7 @@ def load(
     weights: PathLike | None = None,
     sentinel: ModelLike | Sequence[ModelLike | None] | None = None,
     sentinel_weights: PathLike | Sequence[PathLike | None] | None = None,
+    backbone: ModelLike | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     exact: bool = False,
@@ -101,6 +110,7 @@ def load(
         weights: A file of weights to load into a model that is given by name.
         sentinel: The guard's sentinel, or its sentinels in order. The same rule holds for them.
         sentinel_weights: A file of weights for each of them.
+        backbone: A local copy of the guard's backbone, if the one that it names cannot be had.
         device: Where to put a model that is given by name. By default it is a GPU if there is one.
         batch_size: The number of images in a pass. By default their size decides.
         exact: Judge on the model itself, not on a faster copy.
@@ -113,7 +123,10 @@ def load(
             one that the guard was fitted with.
     """
     pairs = zip_longest(_listed(sentinel), _listed(sentinel_weights))
-    sentinels = [Given(*pair, batch_size=batch_size) for pair in pairs]
+    sentinels = {
+        "sentinel": [Given(*pair, batch_size=batch_size) for pair in pairs],
+        "backbone": [Given(backbone)],
+    }
     return Guard(
         read_guard(path, Given(model, weights, device, batch_size), sentinels, exact=exact)
     )

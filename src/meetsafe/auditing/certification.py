@@ -12,7 +12,7 @@ from meetsafe.sentinels.certificate import Certifier
 
 def certifier_for(scorer: Scorer, budget: Budget) -> Certifier:
     """Return the certifier of the guard's first smoothed sentinel."""
-    for sentinel in scorer.sentinels:
+    for sentinel in scorer.robust_sentinels:
         if sentinel.smoothing:
             return sentinel.certifier(scorer.calibration.threshold, budget)
     raise ValueError(

@@ -61,7 +61,7 @@ class GuardFacts:
             fingerprint=judge.fingerprints[0],
             alarm_rate=calibration.rate,
             calibration_images=len(calibration.scores),
-            sentinel=bool(judge.scorer.sentinels),
+            sentinel=bool(judge.scorer.robust_sentinels),
             threshold=calibration.threshold,
             keyed=keyed,
             classes=classifier.classes,
@@ -184,8 +184,8 @@ class Findings:
         lines = []
         if not self.guard.sentinel:
             lines.append(
-                "The guard has no sentinel. To resist an attacker who knows it, train one with "
-                "`meetsafe harden`."
+                "The guard has no robust sentinel. To resist an attacker who knows it, train one "
+                "with `meetsafe harden`."
             )
         if self.certified is not None:
             lines.append(

@@ -39,9 +39,9 @@ def sentinel_alone(
     The result is None if the guard has no sentinel, or if `others` are too few for that.
     """
     alarm_rate = scorer.calibration.rate
-    if not scorer.sentinels or len(others) * alarm_rate < 1:
+    if not scorer.robust_sentinels or len(others) * alarm_rate < 1:
         return None
-    sentinel, classifier = scorer.sentinels[0], scorer.classifier
+    sentinel, classifier = scorer.robust_sentinels[0], scorer.classifier
     batches = (batch for each in (others, attacked) for batch in each)
     best = [sentinel.supports(batch, EXACT, discount=0.0).cpu().max(1) for batch in batches]
     margins, predicted = (torch.cat(column) for column in zip(*best, strict=True))

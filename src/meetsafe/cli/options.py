@@ -113,7 +113,7 @@ def set_option(whose: str, example: str) -> Decorator:
 
 
 device_option = click.option(
-    "--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"
+    "--device", help="cpu, cuda, cuda:N or mps.  [default: a GPU if there is one]"
 )
 size_option = click.option(
     "--size", callback=parse_size, help="The model's input: 224 or HxW.  [default: the images']"

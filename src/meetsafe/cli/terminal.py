@@ -13,6 +13,7 @@ import click
 
 from meetsafe.cli.streams import tolerant_streams, write_error
 from meetsafe.support.feedback import Advance, MeetSafeWarning, no_display, progress_display
+from meetsafe.support.ownership import running_command
 
 if TYPE_CHECKING:
     from meetsafe.team import Team
@@ -89,7 +90,7 @@ class Commands(click.Group):
         ctx.meta["results"] = sys.stdout
         display = progress_display.set(_bar)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), running_command():
                 warnings.simplefilter("always", MeetSafeWarning)
                 # Such an image is refused, with a message of our own.
                 warnings.filterwarnings("ignore", message="Image size .* exceeds limit")

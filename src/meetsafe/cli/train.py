@@ -89,9 +89,6 @@ def train(
       meetsafe train cifar10 -o bayes.safetensors --from net.safetensors --bayesian all
     """
     from meetsafe.auditing.metrics import accuracy_on
-    from meetsafe.data.geometry import Geometry
-    from meetsafe.data.images import common_shape, with_depth
-    from meetsafe.data.labels import Classes, classes_in
     from meetsafe.data.published import named_or_own
     from meetsafe.models.checkpoints import KIND
     from meetsafe.models.classifier import wrap
@@ -110,13 +107,10 @@ def train(
     recipe = Recipe.usual(fine_tuning=base is not None, **settings)
     (training, testing), device = named_or_own(data, test, data_dir), loading.get("device")
     if base is None:
-        classifier, names = None, training.class_names
-        shape = common_shape(training.source, loading.get("size"))
-        geometry = with_depth(Geometry(*shape), training.source, loading.get("depth"))
-        classes = (
-            Classes(len(names), names) if names else classes_in(training.source, training.labels)
+        classifier, examples = (
+            None,
+            Examples.read(training, loading.get("size"), loading.get("depth")),
         )
-        examples = Examples.shaped(training, geometry, classes)
     else:
         classifier = wrap(base, training.source, **loading)[0]
         examples = Examples.shaped(training, classifier.geometry, classifier.classes)

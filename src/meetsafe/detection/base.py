@@ -28,16 +28,12 @@ class Detector(nn.Module):
     Args:
         signals: What to measure.
         head: What turns the measurements into alarms.
-        weights: By name, how the head's alarms divide the part of the alarm rate that sentinels
-            leave. An alarm that is not named has a weight of 1.
     """
 
-    def __init__(
-        self, signals: Sequence[Signal], head: Head, weights: Mapping[str, float] | None = None
-    ) -> None:
+    def __init__(self, signals: Sequence[Signal], head: Head) -> None:
         super().__init__()
         self.signals, self.head = nn.ModuleList(signals), head
-        self._signals, self.weights = tuple(signals), dict(weights or {})
+        self._signals = tuple(signals)
 
     @property
     def names(self) -> list[str]:
@@ -119,12 +115,12 @@ class Detector(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         signals = [signal.describe() for signal in self._signals]
-        return {"signals": signals, "head": self.head.describe(), "weights": self.weights}
+        return {"signals": signals, "head": self.head.describe()}
 
     @classmethod
     def rebuild(cls, description: Mapping[str, Any]) -> Self:
         signals = [Signal.rebuild(signal) for signal in description["signals"]]
-        return cls(signals, Head.rebuild(description["head"]), description["weights"])
+        return cls(signals, Head.rebuild(description["head"]))
 
 
 def _with_noise(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -9,12 +9,17 @@ from meetsafe.detection.signals.second_view import SecondView
 
 
 def default(view: str = "") -> Detector:
-    """Two passes and no labels.
+    """The detector to use unless you are comparing detectors. It needs two passes and no labels.
 
-    A large change shows as noise, a small one that barely fools the model leaves a low margin, and
-    a small one that fools it well does not survive a second view and leaves an imprint.
+    A large change shows as noise. A small one that barely fools the model leaves a low margin. A
+    small one that fools it well does not survive a second view, and leaves the imprint of the
+    model's gradients. On photos, `fit` adds a sentinel from a pretrained backbone, and drops the
+    signals that add little to it.
+
+    Args:
+        view: The second view: "mirror-shrink", "mirror-shift" or "shift". By default it is the
+            most disruptive one that the model's answers on clean images survive.
     """
     signals = [Noise(), LowMargin(), SecondView(view), Imprint()]
     head = TailMaximum(sums=[["view-drop", "imprint"]], noise_tolerant=["noise", "imprint"])
-    # What a sentinel misses is mostly the least change to a doubtful image, so the margin counts.
-    return Detector(signals, head, weights={"low-margin": 14, "view-drop+imprint": 4})
+    return Detector(signals, head)

@@ -65,7 +65,7 @@ def write_onnx(judge: Judge, path: Path, batches: Iterable[Tensor]) -> None:
 
 def _obstacle(scorer: Scorer) -> str | None:
     networks = [each.description for each in scorer.classifiers]
-    if any(sentinel.smoothing for sentinel in scorer.sentinels):
+    if any(sentinel.smoothing for sentinel in scorer.robust_sentinels):
         return "its sentinel is smoothed, and ONNX cannot derive noise from an image"
     if scorer.detector.keyed or any(each.is_random for each in networks):
         return "it draws random numbers"

@@ -1,6 +1,6 @@
 """Guard files. docs/formats.md describes the layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -22,8 +22,10 @@ from meetsafe.guard.scorer import Scorer
 from meetsafe.models.classifier import Classifier, plain_mode
 from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.classifier.setup import checked
+from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model, runs_no_code
 from meetsafe.sentinels.base import Sentinel
+from meetsafe.sentinels.registry import SENTINELS
 from meetsafe.support.parts import restore_buffers
 from meetsafe.support.storage import PathLike, read_file, write_file
 
@@ -72,12 +74,19 @@ def write_guard(path: PathLike, judge: Judge) -> None:
 
 @plain_mode()
 def read_guard(
-    path: PathLike, model: Given, sentinels: Sequence[Given] = (), *, exact: bool = False
+    path: PathLike,
+    model: Given,
+    sentinels: Mapping[str, Sequence[Given]] | None = None,
+    *,
+    exact: bool = False,
 ) -> Judge:
-    """Open a guard file of any released format, with the networks that the user gives again."""
+    """Open a guard file of any released format, with the networks that the user gives again.
+
+    `sentinels` holds those networks by the argument of `load` that they came in, in order.
+    """
     stored = read_file(path, KIND, VERSION)
     try:
-        return _rebuilt(*upgraded(*stored), model, sentinels, exact)
+        return _rebuilt(*upgraded(*stored), model, sentinels or {}, exact)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path}: this release cannot use the guard: {error}") from error
     except ValueError as error:
@@ -88,12 +97,14 @@ def _rebuilt(
     header: dict[str, Any],
     tensors: dict[str, Tensor],
     model: Given,
-    sentinels: Sequence[Given],
+    sentinels: Mapping[str, Sequence[Given]],
     exact: bool,
 ) -> Judge:
-    def network(place: int, given: Given) -> Classifier:
-        role, stored = "sentinel" if place else "model", header["networks"][place]
-        classifier = _bound(role, stored, given, Geometry(**header["geometry"]), header["seed"])
+    def network(place: int, role: str, given: Given, load: Callable[..., Model]) -> Classifier:
+        stored, geometry = header["networks"][place], Geometry(**header["geometry"])
+        classifier = checked(
+            _bound(role, stored, given, load), geometry, header["seed"], given.batch_size
+        )
         if stored.get(UNTRANSFORMED):
             restore_transform_input(classifier, tensors[f"probe_logits.{place}"])
         _check_answers(role, classifier, tensors[f"probe_logits.{place}"])
@@ -101,16 +112,19 @@ def _rebuilt(
 
     DETECTORS.import_all()  # A signal can be rebuilt only once its class has been imported.
     detector, described = Detector.rebuild(header["detector"]), header["sentinels"]
-    if len(sentinels) > len(described):
-        raise ValueError(
-            f"was fitted with {len(described) or 'no'} sentinel; fit a new guard to add one"
-        )
-    classifier, rebuilt = network(0, model), []
-    for place, description in enumerate(described):
-        given = sentinels[place] if place < len(sentinels) else Given()
+    classifier, rebuilt = network(0, "model", model, resolve_model), []
+    waiting = {argument: list(networks) for argument, networks in sentinels.items()}
+    for place, description in enumerate(described, 1):
+        kind = SENTINELS[description["kind"]]
+        given = waiting[kind.argument].pop(0) if waiting.get(kind.argument) else Given()
         if not isinstance(given.model, torch.nn.Module):
             given = replace(given, device=classifier.module_device)
-        rebuilt.append(Sentinel.rebuild(description, classifier=network(place + 1, given)))
+        own = network(place, kind.argument, given, kind.load_network)
+        rebuilt.append(Sentinel.rebuild(description, classifier=own))
+    # A backbone that fitting dropped is not needed, and giving it does no harm.
+    if waiting.get("sentinel"):
+        count = len(sentinels["sentinel"]) - len(waiting["sentinel"])
+        raise ValueError(f"was fitted with {count or 'no'} sentinel; fit a new guard to add one")
     scorer = Scorer(classifier, detector, rebuilt)
     restore_buffers(scorer, tensors)
     parts = (tensors[f"calibration.{name}"] for name in CALIBRATION_TENSORS)
@@ -120,21 +134,16 @@ def _rebuilt(
     return Judge(scorer, header["name"], fingerprints, execution, header["findings"])
 
 
-def _bound(
-    role: str, stored: dict[str, Any], given: Given, geometry: Geometry, seed: int
-) -> Classifier:
+def _bound(role: str, stored: dict[str, Any], given: Given, load: Callable[..., Model]) -> Model:
     """Return the network with the guard's preprocessing, if it has the weights that it had then."""
     name = stored["name"]
     # The stored name is checked here too, or an edited file could name Python code.
     if given.model is None and not runs_no_code(str(name)):
         reason = f"{name} is gone" if name else "a guard file never runs code"
-        weights = "--weights" if role == "model" else f"--{role}-weights"
-        raise ValueError(
-            f"{reason}, so give its {role} again (--{role}, and {weights} if you used it)"
-        )
-    loaded = resolve_model(
-        name if given.model is None else given.model, given.weights, given.device
-    )
+        weights = {"model": "--weights", "sentinel": "--sentinel-weights"}.get(role)
+        also = f", and {weights} if you used it" if weights else ""
+        raise ValueError(f"{reason}, so give its {role} again (--{role}{also})")
+    loaded = load(name if given.model is None else given.model, given.weights, given.device)
     if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
         raise ValueError(
             f"fitted on another {role}: its weights' fingerprint is {stored['fingerprint'][:12]}, "
@@ -142,8 +151,7 @@ def _bound(
             "fit a new guard"
         )
     remembered: dict[str, Any] = {key: stored[key] and tuple(stored[key]) for key in REMEMBERED}
-    loaded = replace(loaded, name=loaded.name or name, **remembered)
-    return checked(loaded, geometry, seed, given.batch_size)
+    return replace(loaded, name=loaded.name or name, **remembered)
 
 
 def _check_answers(role: str, classifier: Classifier, expected: Tensor) -> None:

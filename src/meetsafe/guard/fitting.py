@@ -1,5 +1,7 @@
 """From a classifier and clean images to a fitted guard."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,17 +11,14 @@ from meetsafe.data.labels import Labels
 from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.judge import Judge, judging_execution
+from meetsafe.guard.measuring import attacked_values, chosen_parts
 from meetsafe.guard.scorer import Scorer
 from meetsafe.guard.split import unseen_by
 from meetsafe.models.classifier import Execution, plain_mode
 from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.ops.rates import rate as share_of
-from meetsafe.support.feedback import warn
 
-ACCURACY_SAMPLE, AGREEMENT_SAMPLE = 1000, 200
-LEAST_AGREEMENT = 0.5
-# Only sentinels stop an attacker who knows the guard, so they get most of the alarm rate.
-SENTINEL_SHARE = 0.83
+ACCURACY_SAMPLE = 1000
 
 
 @plain_mode()
@@ -36,47 +35,90 @@ def fit_guard(
     classifier, detector = scorer.classifier, scorer.detector
     distinct = unseen_by(Distinct.of(images, classifier.seed), scorer.classifiers)
     learned, held_out = distinct.split(rate, *detector.image_range)
-    fast, findings = judging_execution(scorer, exact=exact), {}
+    fast, findings = judging_execution(scorer, exact=exact), dict[str, Any]()
     if labels is not None:
         sample = distinct.images[:ACCURACY_SAMPLE]
         predicted = classifier.run_with(fast).predict(sample)
         labels.note_absent(classifier.classes)
         labels[sample.rows].check_against(predicted, classifier.classes)
         findings["accuracy"] = share_of(predicted == labels.indices[sample.rows])
-    _check_agreement(scorer, learned.images[:AGREEMENT_SAMPLE], fast)
     generator = torch.Generator().manual_seed(classifier.seed)
     for_head = detector.fit_signals(FittingSet(classifier, learned.images, generator, fast))
     if detector.layers:  # They are known only now, and tuning must leave them as they are.
         fast = judging_execution(scorer, exact=exact)
-    fit_alarms(
-        scorer, fast, for_head, scorer.measure_all(for_head, fast, "Fitting the score"), rate
-    )
+    if scorer.sentinels:
+        scorer = _with_sentinels(scorer, fast, for_head, rate, findings, exact)
+    else:
+        values = scorer.measure_all(for_head, fast, "Fitting the score")
+        fit_alarms(scorer, fast, for_head, values, rate)
     values = scorer.measure_all(held_out.images, fast, "Calibrating")
     calibrate(scorer, values, rate, held_out.hashes, learned.hashes)
     fingerprints = [fingerprint(each.module) for each in scorer.classifiers]
     return Judge(scorer, name, fingerprints, fast, findings)
 
 
+def _with_sentinels(
+    scorer: Scorer,
+    fast: Execution,
+    images: ImageSet,
+    rate: float,
+    findings: dict[str, Any],
+    exact: bool,
+) -> Scorer:
+    """Fit the sentinels and the head, and return the parts that help, each with its share."""
+    alone = Scorer(scorer.classifier, scorer.detector)
+    own, logits = alone.measure_with_logits(images, fast, "Fitting the score")
+    values = torch.cat([own, *(each.fit(images, logits, fast) for each in scorer.sentinels)], 1)
+    attacked = attacked_values(scorer, images, fast, exact=exact)
+    clean = _fit_head(scorer, fast, images, values)
+    kept, shares = chosen_parts(scorer, clean, list(attacked.values()), rate)
+    columns = [place for place, name in enumerate(scorer.names) if name in kept.names]
+    if kept.detector.names != scorer.detector.names:
+        _fit_head(kept, fast, images, values[:, columns])
+    widths = [len(each.names) for each in kept.sentinels]
+    parts = shares.split([len(shares) - sum(widths), *widths])
+    for scale, part in zip((kept.scale, *(s.scale for s in kept.sentinels)), parts, strict=True):
+        scale.shares = part
+    _fit_scales(kept, clean[:, columns], rate)
+    threshold = kept.alarms(clean[:, columns]).amax(1).quantile(1 - rate)
+    findings["dropped"] = [name for name in dict.fromkeys(scorer.names) if name not in kept.names]
+    findings["caught"] = {
+        name: share_of(kept.alarms(found[:, columns]).amax(1) > threshold)
+        for name, found in attacked.items()
+    }
+    return kept
+
+
 def fit_alarms(
     scorer: Scorer, execution: Execution, images: ImageSet, values: Tensor, rate: float
 ) -> None:
-    """Fit the head on these clean values, and divide the alarm rate among it and the sentinels."""
-    detector, for_head = scorer.detector, values
-    if scorer.sentinels and detector.head.overfits:
+    """Fit the head on these clean values, and give each alarm its share of the rate."""
+    _fit_scales(scorer, _fit_head(scorer, execution, images, values), rate)
+
+
+def _fit_head(scorer: Scorer, execution: Execution, images: ImageSet, values: Tensor) -> Tensor:
+    """Fit the head, and return the values on which alarms may then be scaled."""
+    for_head = values
+    if scorer.sentinels and scorer.detector.head.overfits:
         # On its own images such a head looks too good, and would take the sentinels' share.
         for_head, values = values[::2], values[1::2]
-    detector.fit_head(scorer.classifier.run_with(execution), images, scorer.divided(for_head)[0])
+    classifier = scorer.classifier.run_with(execution)
+    scorer.detector.fit_head(classifier, images, scorer.divided(for_head)[0])
+    return values
+
+
+def _fit_scales(scorer: Scorer, values: Tensor, rate: float) -> None:
+    """Scale each alarm. The others' shares are counted on the images that robust sentinels pass."""
     if not scorer.sentinels:
         return
-    # Each share is counted on the images that earlier sentinels pass.
     own, *others = scorer.divided(values)
     passed = torch.ones_like(values[:, 0], dtype=torch.bool)
     for sentinel, columns in zip(scorer.sentinels, others, strict=True):
-        sentinel.scale.fit(columns[passed], [SENTINEL_SHARE * rate / len(others)])
-        passed &= (sentinel.scale(columns) <= 0).all(1)
-    weights = [detector.weights.get(name, 1) for name in detector.head.alarm_names(detector.names)]
-    shares = [(1 - SENTINEL_SHARE) * rate * weight / sum(weights) for weight in weights]
-    scorer.scale.fit(detector.head(own)[passed], shares)
+        is_robust = sentinel in scorer.robust_sentinels
+        sentinel.scale.fit(columns if is_robust else columns[passed], rate)
+        if is_robust:
+            passed &= (sentinel.scale(columns) <= 0).all(1)
+    scorer.scale.fit(scorer.detector.head(own)[passed], rate)
 
 
 def calibrate(
@@ -85,16 +127,3 @@ def calibrate(
     """Set the threshold from the values of held-out images. The last two arguments are hashes."""
     scores = scorer.alarms(values).amax(1).sort().values.cpu()
     scorer.calibration = Calibration(rate, scores, held_out, learned)
-
-
-def _check_agreement(scorer: Scorer, images: ImageSet, execution: Execution) -> None:
-    for sentinel in scorer.sentinels:
-        model, own = (
-            each.run_with(execution).predict(images)
-            for each in (scorer.classifier, sentinel.classifier)
-        )
-        if (share := float((model == own).float().mean())) < LEAST_AGREEMENT:
-            warn(
-                f"the sentinel gives the model's answer on only {share:.0%} of the images, so it "
-                "will stop little; check its class order, its input size and its mean and std"
-            )

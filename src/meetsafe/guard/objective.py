@@ -18,14 +18,14 @@ class Guarded(Objective):
         self.classifier, self.layers = scorer.classifier, scorer.detector.layers
         self.threshold = scorer.calibration.threshold
         self.keyed = self.classifier.description.is_random or scorer.detector.keyed
-        self._robust = len(scorer.sentinels)
-        for sentinel in scorer.sentinels[:1]:
+        self._robust = scorer.robust_alarms
+        for sentinel in scorer.robust_sentinels[:1]:
             self.robust_part = sentinel.objective(sentinel.needed_support(self.threshold))
 
     def respond(self, images: Tensor, choose: ChooseClass, execution: Execution) -> Response:
         trace, values = self._judge.scorer.measure(images, execution, choose)
         alarms = (self._judge.scorer.alarms(values) - self.threshold).float()
-        return Response(trace.logits, alarms, alarms[:, -self._robust :] if self._robust else None)
+        return Response(trace.logits, alarms, alarms[:, self._robust])
 
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         verdict = self._judge.verdict(images)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.models.classifier import Classifier
+from meetsafe.ops.neighbours import MAX_DIMENSION
 from meetsafe.support.feedback import warn
 
 Header = dict[str, Any]
@@ -28,6 +29,7 @@ TAIL_TENSORS = {
     "sums.unit": "sum_unit",
 }
 HEAD = "detector.head."
+SENTINEL_SHARE = 0.83
 # This key marks a network that may be an Inception or a GoogLeNet with `transform_input` off.
 UNTRANSFORMED = "may_lack_transform_input"
 
@@ -41,10 +43,13 @@ def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     header = {"low_precision": False, **header, "findings": {}, "sentinels": []}
     header["networks"] = [{"takes": None, **header["model"]}]
     tensors["probe_logits.0"] = tensors["probe_logits"]
-    tensors["scale.zero"] = tensors["scale.unit"] = torch.empty(0)
+    tensors |= {f"scale.{name}": torch.empty(0) for name in ("shares", "zero", "unit")}
     if detector["head"]["kind"] == "shared-alarms":
         _separate_sentinel(header, tensors)
-    for signal in detector["signals"]:
+    for place, signal in enumerate(detector["signals"]):
+        tensors[f"detector.signals.{place}.dither_filters"] = torch.empty(0)
+        if signal["kind"] == "lid":
+            signal["at_ties"] = MAX_DIMENSION
         signal |= {f"chosen_{name}": signal[name] for name in OVERWRITTEN.get(signal["kind"], ())}
         if signal["kind"] == "uncertainty":
             signal["chosen_layer"] = signal.pop("layer")
@@ -86,23 +91,25 @@ def _separate_sentinel(header: Header, tensors: Tensors) -> None:
     """The sentinel used to be the last signal, with its scale in a head around the real one."""
     detector = header["detector"]
     smoothing = detector["signals"].pop()["smoothing"]
-    header["sentinels"] = [{"kind": "given", "name": "sentinel", "smoothing": smoothing}]
+    header["sentinels"] = [
+        {"kind": "robust", "name": "sentinel", "smoothing": smoothing, "agreement": None}
+    ]
     header["networks"].append(header["sentinel"])
     detector["head"] = detector["head"]["inner"]
     tensors["probe_logits.1"] = tensors["sentinel_probe_logits"]
     for name in ("zero", "unit"):
         both = tensors.pop(HEAD + name)
         tensors[f"scale.{name}"], tensors[f"sentinel.0.scale.{name}"] = both[:-1], both[-1:]
+    portions = torch.tensor(detector["head"].get("portions") or [1] * len(tensors["scale.zero"]))
+    tensors["scale.shares"] = (1 - SENTINEL_SHARE) * portions.double() / portions.sum()
+    tensors["sentinel.0.scale.shares"] = torch.tensor([SENTINEL_SHARE], dtype=torch.float64)
     tensors |= {key.replace(HEAD + "head.", HEAD): value for key, value in tensors.items()}
 
 
 def _merge_tail_heads(detector: Header, tensors: Tensors) -> None:
-    head, detector["weights"] = detector["head"], {}
+    head = detector["head"]
     if head["kind"] in ("summed-tails", "tolerant-tails"):
         groups = [[DEFAULT_COLUMNS[column] for column in group] for group in head["groups"]]
-        detector["weights"] = dict(
-            zip(map("+".join, groups), head.get("portions", ()), strict=False)
-        )
         detector["head"] = {
             "kind": "tail-maximum",
             "sums": [group for group in groups if len(group) > 1],

@@ -15,6 +15,7 @@ from meetsafe.guard.calibration import Calibration
 from meetsafe.models.classifier import EXACT, NOT_FINITE, Classifier, Execution, Trace
 from meetsafe.ops.conformal import p_values
 from meetsafe.sentinels.base import Sentinel
+from meetsafe.sentinels.robust import RobustSentinel
 
 
 class Scores(NamedTuple):
@@ -55,7 +56,24 @@ class Scorer(nn.Module):
     @property
     def names(self) -> list[str]:
         """The name of each column of values: the detector's, and then the sentinels'."""
-        return self.detector.names + [sentinel.name for sentinel in self.sentinels]
+        return self.detector.names + [name for each in self.sentinels for name in each.names]
+
+    @property
+    def robust_sentinels(self) -> list[RobustSentinel]:
+        """The robust ones, which come first among the sentinels."""
+        return [each for each in self.sentinels if isinstance(each, RobustSentinel)]
+
+    @property
+    def alarm_groups(self) -> list[list[str]]:
+        """For each alarm, the names of the values that it is made of."""
+        own = self.detector.head.alarm_groups(self.detector.names)
+        return own + [[name] for each in self.sentinels for name in each.names]
+
+    @property
+    def robust_alarms(self) -> slice:
+        """Where the robust sentinels' alarms are among all alarms."""
+        first = len(self.detector.head.alarm_groups(self.detector.names))
+        return slice(first, first + len(self.robust_sentinels))
 
     def forward(
         self, images: Tensor, execution: Execution = EXACT, valid: Tensor | bool = True
@@ -86,19 +104,33 @@ class Scorer(nn.Module):
 
     def measure_all(self, images: ImageSet, execution: Execution, description: str) -> Tensor:
         """Return the values of clean images. Raises ValueError if any is not finite."""
+        return self.measure_with_logits(images, execution, description, keep=False)[0]
+
+    def measure_with_logits(
+        self, images: ImageSet, execution: Execution, description: str, keep: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `measure_all` does, and with `keep` also the model's logits."""
         # One block for all rows, since many small ones would fragment the memory.
         values, done = torch.empty(len(images), len(self.names), dtype=torch.float64), 0
+        logits = torch.empty(len(images) * keep, self.classifier.classes.count)
         for batch in images.tracked(description):
-            values[done : done + len(batch)] = self.measure(batch, execution)[1]
-            done += len(batch)
+            rows, done = slice(done, done + len(batch)), done + len(batch)
+            trace, values[rows] = self.measure(batch, execution)
+            if keep:
+                logits[rows] = trace.logits
         for row in images.rows[~values.isfinite().all(1).numpy()]:
             raise ValueError(f"{images.name(row)}: {NOT_FINITE}")
-        return values.to(self.classifier.device)
+        return values.to(self.classifier.device), logits.to(self.classifier.device)
 
     def divided(self, values: Tensor) -> list[Tensor]:
         """Split values into the detector's columns and each sentinel's."""
-        count = len(self.sentinels)
-        return list(values.split([values.shape[1] - count, *[1] * count], 1))
+        widths = [len(each.names) for each in self.sentinels]
+        return list(values.split([values.shape[1] - sum(widths), *widths], 1))
+
+    def unscaled_alarms(self, values: Tensor) -> Tensor:
+        """Return the alarms before the alarm rate is divided among them."""
+        own, *others = self.divided(values)
+        return torch.cat([self.detector.head(own), *others], 1)
 
     def alarms(self, values: Tensor) -> Tensor:
         """Return the alarms of the detector's head, and then those of the sentinels."""
@@ -111,6 +143,6 @@ class Scorer(nn.Module):
     def most_unusual(self, values: Tensor) -> Tensor:
         """Return the column of values that lies behind each image's score."""
         alarms, own = self.alarms(values), self.divided(values)[0]
-        highest, from_head = alarms.argmax(1), alarms.shape[1] - len(self.sentinels)
+        highest, from_head = alarms.argmax(1), alarms.shape[1] - (values.shape[1] - own.shape[1])
         in_head = self.detector.head.most_unusual(own, highest.clamp(max=from_head - 1))
         return in_head.where(highest < from_head, highest - from_head + own.shape[1])

@@ -1,84 +1,87 @@
-"""A sentinel: a second classifier that checks the label which the model gave."""
+"""The base class of sentinels, which are second classifiers that check the model's label."""
 
-import hashlib
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.budget import Budget
+from meetsafe.data.images import ImageSet
+from meetsafe.data.sources import Source
 from meetsafe.detection.alarm_scale import AlarmScale
 from meetsafe.models.classifier import Classifier, Execution, Trace
-from meetsafe.ops.margins import DISCOUNT, supports
-from meetsafe.sentinels.certificate import DRAWS, REQUIRED, Certifier
-from meetsafe.sentinels.objective import SentinelObjective
+from meetsafe.models.model import Model
+from meetsafe.models.names import ModelLike, resolve_model
 from meetsafe.support.parts import Part
+from meetsafe.support.storage import PathLike
 
-# Gradients are taken through the same share of this many noisy copies.
-GRADIENT_DRAWS = 8
+
+@dataclass(frozen=True)
+class Request:
+    """What `fit` was asked for. Each kind of sentinel reads the arguments that concern it."""
+
+    guarded: Classifier
+    source: Source
+    detector: str
+    backbone: ModelLike | None = None
+    sentinels: Sequence[ModelLike] = ()
+    smoothing: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 class Sentinel(Part):
-    """A classifier over the model's classes that raises an alarm when it doubts the model's label.
+    """A second network that raises an alarm when it doubts the label that the model gave.
 
-    Its *support* for a class is that class's logit margin, less a discount. Its value for an image
-    is minus its support for the class that the model predicted.
-
-    Args:
+    Attributes:
         classifier: The sentinel's network. It takes the same images as the model.
         name: What its flags are called in verdicts.
-        smoothing: The deviation of Gaussian noise. If it is above 0, a class has the support that
-            48 of 64 noisy copies give it, which lets an audit prove a bound on evasion.
+        scale: The threshold and the unit of each of its alarms.
+        agreement: The share of clean images on which it gave the model's answer during the fit.
+        argument: The argument of `load` through which its network can be given again.
     """
 
-    kind = "given"
-    settings = ("name", "smoothing")
+    argument: ClassVar[str]
+    settings: ClassVar[tuple[str, ...]] = ("name",)
+    learned: ClassVar[tuple[str, ...]] = ("agreement",)
 
-    def __init__(self, classifier: Classifier, name: str, smoothing: float = 0.0) -> None:
+    def __init__(self, classifier: Classifier, name: str) -> None:
         super().__init__()
-        self.classifier, self.name, self.smoothing = classifier, name, smoothing
-        self.scale = AlarmScale()
+        self.classifier, self.name, self.scale = classifier, name, AlarmScale()
+        self.agreement: float | None = None
+
+    @classmethod
+    def build(cls, request: Request) -> list[Self]:
+        """Return the sentinels of this kind that the request calls for, not yet fitted."""
+        raise NotImplementedError
+
+    @staticmethod
+    def load_network(
+        model: ModelLike, weights: PathLike | None, device: str | torch.device | None
+    ) -> Model:
+        return resolve_model(model, weights, device)
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each of its values. Each value is also an alarm."""
+        return [self.name]
+
+    def fit(self, images: ImageSet, logits: Tensor, execution: Execution) -> Tensor:
+        """Learn from clean images and the model's logits for them.
+
+        Returns:
+            The values that these images would get if the sentinel had not learned from them.
+        """
+        raise NotImplementedError
+
+    def without(self, rows: Tensor) -> Self:
+        """Return the sentinel as it would be had it not learned from these rows of its images."""
+        return self
 
     def forward(self, images: Tensor, trace: Trace, execution: Execution) -> Tensor:
-        """Return the sentinel's value for each image, shaped (N, 1). Higher is more suspicious."""
-        return -self.supports(images, execution).gather(1, trace.label[:, None])
+        """Return the sentinel's values, a column for each name. Higher is more suspicious."""
+        raise NotImplementedError
 
-    def logits(self, images: Tensor, execution: Execution) -> Tensor:
+    def outputs(self, images: Tensor, execution: Execution) -> Tensor:
+        """Return what the sentinel's network gives for the images."""
         return self.classifier.run_with(execution)(images).to(images.device)
-
-    def supports(self, images: Tensor, execution: Execution, discount: float = DISCOUNT) -> Tensor:
-        """Return the support for each image and class."""
-        if not self.smoothing:
-            return supports(self.logits(images, execution), discount)
-        draws = GRADIENT_DRAWS if images.requires_grad else DRAWS
-        rank, found = draws - draws * REQUIRED // DRAWS + 1, []
-        for part in images.split(max(1, self.classifier.batch_size // draws)):
-            noise = torch.stack([_noise_for(image, draws) for image in part])
-            copies = (part[:, None] + self.smoothing * noise).flatten(0, 1)
-            each = supports(self.logits(copies, execution), discount).unflatten(0, (-1, draws))
-            found.append(each.kthvalue(rank, 1).values.where(each.isfinite().all(1), torch.nan))
-        return torch.cat(found)
-
-    def needed_support(self, threshold: float) -> float:
-        """Return the least support that passes, in a guard that flags scores over `threshold`."""
-        return -float(self.scale.zero[0] + threshold * self.scale.unit[0])
-
-    def objective(self, needed: float, discount: float = DISCOUNT) -> SentinelObjective:
-        """Return the sentinel alone as an objective, which accepts `needed` support or more."""
-        passes = DRAWS if self.smoothing else 1
-        scores = partial(self.supports, discount=discount)
-        return SentinelObjective(self.classifier, scores, needed, passes)
-
-    def certifier(self, threshold: float, budget: Budget) -> Certifier:
-        """Return what proves that images cannot evade a guard with this threshold."""
-        return Certifier.of(self.logits, self.smoothing, self.needed_support(threshold), budget)
-
-
-def _noise_for(image: Tensor, draws: int) -> Tensor:
-    """Return standard normal noise that the image's bits decide, so that any change redraws it."""
-    digest = hashlib.sha256(image.detach().float().cpu().numpy().tobytes()).digest()
-    # PyTorch's generator keeps 32 bits of a seed: few enough to search for a chosen noise.
-    generator = np.random.default_rng(int.from_bytes(digest, "little"))
-    noise = generator.standard_normal((draws, *image.shape), np.float32)
-    return torch.from_numpy(noise).to(image.device)

@@ -45,9 +45,11 @@ class Examples:
         return replace(self, pixels=pixels, labels=labels, hashes=hashes)
 
     @classmethod
-    def read(cls, data: Labelled, size: int | tuple[int, int] | None = None) -> Self:
+    def read(
+        cls, data: Labelled, size: int | tuple[int, int] | None = None, depth: int | None = None
+    ) -> Self:
         """Read images for a new network, whose input and classes follow from the data."""
-        geometry = with_depth(Geometry(*common_shape(data.source, size)), data.source)
+        geometry = with_depth(Geometry(*common_shape(data.source, size)), data.source, depth)
         names = data.class_names
         classes = Classes(len(names), names) if names else classes_in(data.source, data.labels)
         return cls.shaped(data, geometry, classes)

@@ -52,9 +52,9 @@ class Head(Part):
         """Return the column that does most to raise each image's given alarm."""
         raise NotImplementedError
 
-    def alarm_names(self, names: Sequence[str]) -> list[str]:
-        """Name each alarm, given the name of each column."""
-        return ["+".join(dict.fromkeys(names))]
+    def alarm_groups(self, names: Sequence[str]) -> list[list[str]]:
+        """Given the name of each column, return the names that each alarm is made of."""
+        return [list(dict.fromkeys(names))]
 
 
 class StandardisingHead(Head):

@@ -55,12 +55,13 @@ class TailMaximum(Head):
     def fit(self, samples: Samples) -> None:
         clean, names = samples.clean, samples.names
         self.zero, self.unit = tail_scale(clean)
-        if self.noise_tolerant:
+        self.flat_width = torch.zeros_like(self.zero)
+        if set(self.noise_tolerant) & set(names):
             reached = ((samples.noisy() - self.zero) / self.unit).quantile(NOISY_SHARE, dim=0)
             tolerant = clean.new_tensor([name in self.noise_tolerant for name in names])
             self.flat_width = (reached - COUNTED).relu() * tolerant
         if self.sums:
-            groups = self._groups(names)
+            groups = self.alarm_groups(names)
             self.members = clean.new_tensor([[name in g for name in names] for g in groups])
             zero, unit = tail_scale(self._scaled(clean) @ self.members.T)
             # A single column has its scale already, and a second one would undo its flat part.
@@ -76,12 +77,12 @@ class TailMaximum(Head):
             return alarm
         return self._scaled(values).where(self.members[alarm] > 0, -torch.inf).argmax(1)
 
-    def alarm_names(self, names: Sequence[str]) -> list[str]:
-        return ["+".join(group) for group in self._groups(names)] if self.sums else list(names)
-
-    def _groups(self, names: Sequence[str]) -> list[list[str]]:
-        summed = {name for group in self.sums for name in group}
-        return [[name] for name in dict.fromkeys(names) if name not in summed] + self.sums
+    def alarm_groups(self, names: Sequence[str]) -> list[list[str]]:
+        if not self.sums:
+            return [[name] for name in names]
+        sums = [group for group in self.sums if set(group) <= set(names)]
+        summed = {name for group in sums for name in group}
+        return [[name] for name in dict.fromkeys(names) if name not in summed] + sums
 
     def _scaled(self, values: Tensor) -> Tensor:
         columns = (values - self.zero) / self.unit

@@ -19,11 +19,14 @@ class Signal(Part):
             fitted on other images.
         tolerates_rounding: Whether it may be measured on a faster copy of the model, which may
             run in bfloat16.
+        least_worth: If above 0, a guard with a pretrained backbone drops the signal unless it
+            catches this much more of some attack. The number stands for what the signal costs.
     """
 
     names: ClassVar[tuple[str, ...]]
     memorises: ClassVar[bool] = False
     tolerates_rounding: ClassVar[bool] = False
+    least_worth: ClassVar[float] = 0.0
 
     @property
     def width(self) -> int:

@@ -33,7 +33,7 @@ class OneLayer(Signal):
     """A signal on the `layer` named, or the best of several; by default, of the model's blocks."""
 
     settings: ClassVar[tuple[str, ...]] = ("layer",)
-    learned = ("chosen_layer",)
+    learned: ClassVar[tuple[str, ...]] = ("chosen_layer",)
 
     def __init__(self, layer: Layers = ()) -> None:
         super().__init__()

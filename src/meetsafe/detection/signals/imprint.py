@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meetsafe.detection.fitting_set import FittingSet
-from meetsafe.detection.signals.noise import Noise, patch_rows
+from meetsafe.detection.signals.noise import LARGE_SIDE, Noise, patch_rows
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.gradients import gradient_of
 from meetsafe.ops.margins import margin
@@ -19,7 +19,7 @@ GRADIENT_PIXELS, FEWEST_GRADIENTS, MOST_GRADIENTS = 130_000, 8, 128
 # White noise, as a share of the gradients' variance. It decides if the model gives no gradients.
 WHITE = 0.1
 # On larger images the second view is enough. Guards of format 1 measure them with a stride.
-LARGE_SIDE, LARGE_STRIDE = 96, 3
+LARGE_STRIDE = 3
 
 
 def _gradients(fitting: FittingSet, count: int) -> Iterator[Tensor]:
@@ -44,6 +44,7 @@ class Imprint(Noise):
 
     kind = "imprint"
     names = ("imprint",)
+    least_worth = 0.0
 
     def fit(self, fitting: FittingSet) -> None:
         if min(fitting.images.geometry.shape[1:]) <= LARGE_SIDE:

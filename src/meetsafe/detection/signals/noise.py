@@ -17,6 +17,19 @@ PATCH = 4
 # In squared grey levels: about half the variance of 8-bit rounding. Less than this is silence.
 SILENCE = 0.04
 SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
+# Images larger than this are photos.
+LARGE_SIDE = 96
+# In log energy: white noise's highest frequency exceeds its middle ones by less than this, and
+# dithering's by 0.3 to 1. Each unit beyond it takes this much off the floor.
+WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 0.08, 25.0, 3
+
+
+def _dither_filters() -> Tensor:
+    """Return 4x4 cosine filters of the highest frequency and a middle one, in chroma."""
+    places = torch.arange(PATCH)
+    waves = F.normalize((math.pi * places[:, None] * (places + 0.5) / PATCH).cos())
+    colour = F.normalize(torch.tensor([1.0, -2.0, 1.0]), dim=0).view(3, 1, 1)
+    return LEVELS * torch.stack([colour * waves[i].outer(waves[j]) for i, j in [(3, 3), (1, 2)]])
 
 
 def patch_rows(batches: Iterable[Tensor], count: int, side: int) -> Iterator[Tensor]:
@@ -36,14 +49,20 @@ class Noise(Signal):
     The floor is the log of the harmonic mean of local energy, which flat regions decide: a clean
     image has some, and a perturbation leaves none. Detailed images have a higher floor by nature,
     so the part that their energy in a mid-variance direction predicts is taken off.
+
+    In colour photos, dithering is not counted. It is told apart by having more energy at the
+    highest frequency than at middle ones, which neither gradients nor white noise have.
     """
 
     kind = "noise"
     names = ("noise",)
     tolerates_rounding = True
-    fitted = ("filters", "slope")
+    # Pixel statistics raise false alarms when the source of the images changes.
+    least_worth = 0.1
+    fitted = ("filters", "slope", "dither_filters")
     filters: Tensor
     slope: Tensor
+    dither_filters: Tensor
 
     def fit(self, fitting: FittingSet) -> None:
         images, device = fitting.images[:SAMPLE], fitting.classifier.device
@@ -60,6 +79,8 @@ class Noise(Signal):
         self.filters = (LEVELS * filters).view(-1, channels, side, side).float()
         covariance = torch.cat([self._floor_and_detail(b.to(device)) for b in images]).T.cov()
         self.slope = (covariance[0, 1] / covariance[1, 1]).nan_to_num(0.0).clamp(0, 1)
+        if channels == 3 and min(height, width) > LARGE_SIDE:
+            self.dither_filters = _dither_filters().to(device)
 
     def patch_side(self, channels: int, image_side: int) -> int:
         return PATCH
@@ -73,7 +94,12 @@ class Noise(Signal):
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         floor, detail = self._floor_and_detail(images).unbind(1)
-        return (floor - self.slope * detail)[:, None]
+        level = floor - self.slope * detail
+        if len(self.dither_filters):
+            energy = F.conv2d(images, self.dither_filters, None, DITHER_STRIDE).square() + SILENCE
+            highest, middle = energy.log().mean((2, 3)).unbind(1)
+            level = level - DITHER_WEIGHT * (highest - middle - WHITE_EXCESS).relu()
+        return level[:, None]
 
     def _floor_and_detail(self, images: Tensor) -> Tensor:
         # TF32's rounding would swamp the floor, so this relies on `plain_mode`.

@@ -27,6 +27,8 @@ class SecondView(Signal):
     kind = "second-view"
     names = ("view-margin", "view-drop")
     tolerates_rounding = True
+    # It costs a pass through the model.
+    least_worth = 0.1
     settings = ("view",)
     learned = ("chosen_view", "contrast")
 

@@ -26,7 +26,17 @@ from meetsafe.support.storage import PathLike
 
 
 class InputOptions(TypedDict, total=False):
-    """How to load and feed a model; `meetsafe.fit` describes each."""
+    """How to load and feed a model.
+
+    Attributes:
+        weights: A file of weights to load into a model that is given by name.
+        device: Where to put a model that is given by name. By default it is a GPU if there is one.
+        mean: What to subtract from pixels in [0, 1], as one number or one for each channel.
+        std: What to divide them by then.
+        size: The model's input, as one side or as height and width, if the images do not show it.
+        depth: How many bits the samples of deep images use, such as 12.
+        batch_size: The number of images in a pass. By default their size decides.
+    """
 
     weights: PathLike | None
     device: str | torch.device | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.geometry import Geometry
-from meetsafe.sentinels.given import checked_smoothing
+from meetsafe.sentinels.robust import checked_smoothing
 
 # Larger images are shrunk to this many pixels: robust features are coarse.
 MAX_PIXELS = 64 * 64
