@@ -2,7 +2,9 @@
 
 import argparse
 import io
+import random
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from settings import print_header, print_row
 
 import meetsafe
 from meetsafe.data.geometry import to_picture, to_pixels
+from meetsafe.data.hashes import image_hashes
 from meetsafe.guard.core import judge_of
 from meetsafe.ops.rates import describe, rate
 
@@ -42,29 +45,34 @@ def changes(at_input: Change) -> dict[str, Change]:
     }
 
 
-def pictures(folder: Path, count: int, *, spread: bool = False) -> list[Image.Image]:
+def pictures(folder: Path, count: int, is_new: Callable[[Image.Image], bool]) -> list[Image.Image]:
     files = sorted(f for f in folder.rglob("*") if f.suffix.lower() in {".jpg", ".jpeg", ".png"})
-    chosen = files[:: max(1, len(files) // count)][:count] if spread else files[-count:]
-    return [Image.open(file).convert("RGB") for file in chosen]
+    random.Random(0).shuffle(files)
+    return list(islice(filter(is_new, (Image.open(file).convert("RGB") for file in files)), count))
 
 
 if __name__ == "__main__":
     command = argparse.ArgumentParser(description=__doc__)
     command.add_argument("guard")
-    command.add_argument("photos", type=Path, help="the last of them must be new to the guard")
+    command.add_argument("photos", type=Path, help="those that the guard has seen are left out")
     command.add_argument("other", type=Path, help="photos from another collection")
     command.add_argument("--model")
     command.add_argument("--count", type=int, default=300)
     arguments = command.parse_args()
     guard = meetsafe.load(arguments.guard, arguments.model)
-    geometry = judge_of(guard).scorer.classifier.geometry
+    scorer = judge_of(guard).scorer
+    geometry, seen = scorer.classifier.geometry, scorer.calibration
 
     def at_input(picture: Image.Image) -> Image.Image:
         return to_picture(geometry.conform(to_pixels(picture)))
 
+    def is_new(picture: Image.Image) -> bool:
+        (digest,) = image_hashes(geometry.conform(to_pixels(picture))[None])
+        return digest not in seen.learned and digest not in seen.held_out
+
     print_header("Change", f"False alarms at a rate of {guard.alarm_rate:.0%}")
-    own = pictures(arguments.photos, arguments.count)
+    own = pictures(arguments.photos, arguments.count, is_new)
     for title, change in changes(at_input).items():
         print_row(title, describe(rate(guard(list(map(change, own))).flagged)))
-    other = pictures(arguments.other, arguments.count, spread=True)
+    other = pictures(arguments.other, arguments.count, is_new)
     print_row("Another collection", describe(rate(guard(other).flagged)))

@@ -59,9 +59,11 @@ class Timings:
 
     def guard(self, name: str = "default") -> meetsafe.Guard:
         if name not in self.guards:
-            options = (
-                {"sentinel": self.arguments.sentinel} if name == "sentinel" else {"detector": name}
-            )
+            variants = {
+                "sentinel": {"sentinel": self.arguments.sentinel},
+                "plain": {"backbone": None},
+            }
+            options = variants.get(name, {"detector": name})
             model, clean = self.chosen.classifier.model, self.chosen.fitting
             self.guards[name] = meetsafe.fit(model, clean, verbose=False, **options)
         return self.guards[name]
@@ -166,7 +168,12 @@ if __name__ == "__main__":
     command.add_argument("--only", nargs="+", choices=parts, default=parts)
     command.add_argument("--count", type=int, default=1000, help="images a round")
     command.add_argument("--batches", type=int, nargs="+", default=[1, 256])
-    command.add_argument("--detectors", nargs="+", default=["default", "meetsafe"])
+    command.add_argument(
+        "--detectors",
+        nargs="+",
+        default=["default", "meetsafe"],
+        help="`plain` is `default` with no backbone",
+    )
     command.add_argument("--sentinel", help="a model name, to time `default` with it too")
     command.add_argument("--data-dir", help="with CIFAR-10, to time training too")
     command.add_argument("--seconds", type=float, default=10, help="for each comparison's rounds")
