@@ -1,4 +1,4 @@
-"""What every attack shares: it is trusted for nothing but its search."""
+"""The base class of attacks. An attack only searches, and its result is checked separately."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,7 +17,15 @@ from meetsafe.support.randomness import seeded
 
 @dataclass(frozen=True)
 class AttackResult:
-    """One entry an image. `distance` is from the clean image, in the budget's norm."""
+    """What `meetsafe.attack` returns, with one entry for each image.
+
+    Attributes:
+        images: The attacked images, as floats in [0, 1] shaped (N, C, H, W).
+        success: Whether the attack reached its goal. On a guard, the image must also pass without a
+            flag.
+        distance: The distance from the clean image, in the budget's norm.
+        budget: The norm and radius that the attack was held to.
+    """
 
     images: Tensor
     success: Tensor
@@ -26,6 +34,15 @@ class AttackResult:
 
     @staticmethod
     def joined(parts: Sequence["AttackResult"], device: torch.device | str) -> "AttackResult":
+        """Concatenate results that have the same budget.
+
+        Args:
+            parts: At least one result.
+            device: Where to put the tensors.
+
+        Returns:
+            One result with all the images, in order.
+        """
         images, success, distance = (
             torch.cat([getattr(part, name).to(device) for part in parts])
             for name in ("images", "success", "distance")
@@ -35,7 +52,16 @@ class AttackResult:
 
 @dataclass(frozen=True)
 class Attack(ABC):
-    """A search. `norms` lists those it has, its usual one first; any other only confines it."""
+    """The base class of attacks. Subclass it as a frozen dataclass, and implement `search`.
+
+    The dataclass's fields are the attack's options.
+
+    Attributes:
+        norms: The norms in which it can search, with the default first. A budget in another norm
+            only limits its result.
+        needs_budget: Whether the user must give `eps`. Least-norm attacks set this to False.
+        needs_colour: Whether it works only on RGB images.
+    """
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs_budget: ClassVar[bool] = True
@@ -43,23 +69,60 @@ class Attack(ABC):
 
     @abstractmethod
     def search(self, task: Task) -> Tensor:
-        """A candidate for each image. Gradients are off, but for those that `task` takes."""
+        """Look for adversarial images. Gradients are off, except within `task.ascent`.
+
+        Args:
+            task: The clean images, the goal, the budget and the model or guard to attack.
+
+        Returns:
+            A candidate for each image, shaped like `task.clean`. The caller brings it into the
+            budget and checks whether it succeeds.
+        """
 
     def prepared(self, tasks: Iterable[Task]) -> "Attack":
-        """The attack to run on each batch. Override this to see all of a call's batches first."""
+        """Learn from all the batches before any is attacked, as a universal attack must.
+
+        Args:
+            tasks: A task for each batch of the call.
+
+        Returns:
+            The attack to run on each batch. By default it is this one.
+        """
         return self
 
     def as_searched(self, task: Task) -> Task:
-        """Return the task that `search` is given. A channel may change its size."""
+        """Limit a task to what the attacker knows. A channel may also resize its images.
+
+        Args:
+            task: The task on which success is judged.
+
+        Returns:
+            The task that `search` is given.
+        """
         return task.as_known_to_attacker()
 
     def received(self, sent: Tensor, task: Task) -> Tensor:
-        """Return what the model gets when these images are sent. A channel may change them."""
+        """Apply whatever happens to the images on their way to the model, such as JPEG.
+
+        Args:
+            sent: The images that the attacker sends.
+            task: The task on which success is judged.
+
+        Returns:
+            The images that the model gets. By default they are unchanged.
+        """
         return sent
 
     @plain_mode()
     def attempt(self, task: Task) -> AttackResult:
-        """Search, bring the result into the budget, and ask the exact objective about it."""
+        """Search, bring the result into the budget, and check it on the exact model or guard.
+
+        Args:
+            task: One batch to attack.
+
+        Returns:
+            The attacked images, whether each one succeeded, and its distance from the clean image.
+        """
         # Indexing copies, so that no tensor made in inference mode meets autograd.
         task = task[torch.arange(len(task))]
         seed = int(torch.randint(2**62, (), generator=task.generator))
@@ -89,7 +152,10 @@ class Best:
         eligible: Tensor | bool = True,
         rows: Tensor | None = None,
     ) -> None:
-        """Keep the eligible images that beat their row's best. `rows` places a partial batch."""
+        """Keep each eligible image whose merit beats the best so far.
+
+        If the images are only part of the batch, `rows` gives their indices in it.
+        """
         # `where` does not make a GPU wait, as indexing by a mask would.
         places = slice(None) if rows is None else rows
         better = (merit > self.merit[places]) & eligible
@@ -98,12 +164,12 @@ class Best:
 
 
 def last_or_fallback(task: Task, last: Tensor, fallback: Best) -> Tensor:
-    """The last images of a search, but where only an earlier one won."""
+    """Return the last images of a search, or an earlier success where the last one fails."""
     last = task.budget.filled(last, task.clean)
     lost = fallback.found & ~task.confirmed(last, fallback.found)
     return torch.where(per_image(lost), fallback.images, last)
 
 
 def cosine(first: float, last: float, progress: float) -> float:
-    """Cosine decay, as `progress` goes from 0 to 1."""
+    """Return a value that decays along a cosine as `progress` goes from 0 to 1."""
     return last + (first - last) * (1 + math.cos(math.pi * progress)) / 2

@@ -11,15 +11,15 @@ from meetsafe.ops.squeezers import LEVELS, from_levels
 from meetsafe.support.choices import NORMS
 from meetsafe.support.feedback import warn
 
-# In grey levels: an l-infinity budget this near k/255 means k/255.
+# An l-infinity budget within this many grey levels of k/255 is taken to mean k/255.
 NEAR_LEVEL = 0.1
-# In grey levels: room for float32's error in a pixel that is on the grid.
+# A pixel on the 8-bit grid may be off by this many grey levels through float32 rounding.
 GRID_SLACK = 1e-3
 BISECTIONS, MAX_STRETCH = 14, 64.0
 
 
 def per_image(values: Tensor) -> Tensor:
-    """One value an image, shaped to broadcast over (N, C, H, W)."""
+    """Reshape one value for each image so that it broadcasts over (N, C, H, W)."""
     return values.view(-1, 1, 1, 1)
 
 
@@ -47,7 +47,16 @@ def _number(eps: float | str) -> float:
 
 @dataclass(frozen=True)
 class Budget:
-    """A ball of radius `eps` in [0, 1] pixel units. With `quantised`, only its 8-bit images."""
+    """How far an attack may move each image from its clean version.
+
+    All images are floats in [0, 1], shaped (N, C, H, W).
+
+    Attributes:
+        norm: "linf" or "l2".
+        eps: The largest allowed distance, in [0, 1] pixel units. It is infinite if there is no
+            limit.
+        quantised: Whether only 8-bit images are allowed.
+    """
 
     norm: str
     eps: float = math.inf
@@ -55,7 +64,20 @@ class Budget:
 
     @classmethod
     def parse(cls, norm: str, eps: float | str | None, *, quantised: bool = True) -> Self:
-        """A budget as users write it. With no `eps`, it is unbounded."""
+        """Make a budget from the values that a user gives.
+
+        Args:
+            norm: "linf" or "l2".
+            eps: The radius, such as 0.5 or "8/255". None means that there is no limit.
+            quantised: Whether only 8-bit images are allowed.
+
+        Returns:
+            The budget. A quantised l-infinity radius is rounded to whole grey levels.
+
+        Raises:
+            ValueError: The norm is unknown, or `eps` is negative, is not a finite number, or is 1
+                or more in l-infinity.
+        """
         if (norm := str(norm).lower()) not in NORMS:
             raise ValueError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
         if eps is None:
@@ -78,12 +100,14 @@ class Budget:
         return budget
 
     def on_grid(self) -> Self:
+        """Return the budget with a quantised l-infinity radius rounded down to a grey level."""
         if self.norm == "linf" and self.quantised and self.bounded:
             return replace(self, eps=math.floor(self.eps * LEVELS + GRID_SLACK) / LEVELS)
         return self
 
     @property
     def bounded(self) -> bool:
+        """Whether the radius is finite."""
         return self.eps < math.inf
 
     def __str__(self) -> str:
@@ -93,18 +117,51 @@ class Budget:
         return f"{NORMS[self.norm]} {size}"
 
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Measure how far images have moved.
+
+        Args:
+            images: The changed images.
+            clean: Their clean versions.
+
+        Returns:
+            Each image's distance in the budget's norm, shaped (N,).
+        """
         change = images - clean
         return change.abs().amax((1, 2, 3)) if self.norm == "linf" else lengths(change)
 
     def holds(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Check images against the radius, allowing for float32 rounding.
+
+        Args:
+            images: The changed images.
+            clean: Their clean versions.
+
+        Returns:
+            Whether each image is within the radius, shaped (N,).
+        """
         return self.distance(images, clean) <= self.eps * (1 + 1e-6) + GRID_SLACK / LEVELS
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The step of unit norm that gains most."""
+        """Turn a gradient into the direction of steepest ascent in the budget's norm.
+
+        Args:
+            gradient: A gradient for each image.
+
+        Returns:
+            Its sign for l-infinity, or the gradient scaled to length 1 for l2.
+        """
         return gradient.sign() if self.norm == "linf" else unit_length(gradient)
 
     def project(self, images: Tensor, clean: Tensor) -> Tensor:
-        """Into the ball and the pixel range."""
+        """Project images into the budget and clip them to [0, 1], without rounding to 8 bits.
+
+        Args:
+            images: The changed images.
+            clean: Their clean versions.
+
+        Returns:
+            The projected images, as a new tensor.
+        """
         change = images - clean
         if self.norm == "linf":
             change.clamp_(-self.eps, self.eps)
@@ -113,12 +170,27 @@ class Budget:
         return change.add_(clean).clamp_(0, 1)
 
     def box(self, clean: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the most that each pixel may be. An l2 ball has room for any one pixel."""
+        """Find the range of each pixel. For l2, it is all of [0, 1].
+
+        Args:
+            clean: The clean images.
+
+        Returns:
+            The lowest and the highest values, each shaped like `clean`.
+        """
         reach = self.eps if self.norm == "linf" else 1.0
         return (clean - reach).clamp_(min=0), (clean + reach).clamp_(max=1)
 
     def random_point(self, clean: Tensor, generator: torch.Generator) -> Tensor:
-        """A uniform draw from the ball. It is made on the CPU, so any device gets the same."""
+        """Draw a uniform random point within a bounded budget, and clip it to [0, 1].
+
+        Args:
+            clean: The clean images.
+            generator: A CPU generator, so that every device gets the same draw.
+
+        Returns:
+            A point for each image. It is not rounded to 8 bits.
+        """
         if self.norm == "linf":
             change = 2 * torch.rand(clean.shape, generator=generator) - 1
         else:
@@ -127,11 +199,26 @@ class Budget:
         return (clean + self.eps * change.to(clean.device)).clamp_(0, 1)
 
     def rounded(self, images: Tensor) -> Tensor:
-        """The nearest 8-bit images, if the budget asks for those; they may leave the ball."""
+        """Round images to 8 bits if the budget is quantised.
+
+        Args:
+            images: The images to round.
+
+        Returns:
+            The rounded images, which may lie outside the radius.
+        """
         return from_levels((images * LEVELS).round_()) if self.quantised else images
 
     def admit(self, images: Tensor, clean: Tensor) -> Tensor:
-        """The nearest images that the budget allows, or the clean ones where there are none."""
+        """Make images valid: finite, in [0, 1], within the radius, and 8-bit if quantised.
+
+        Args:
+            images: The candidates.
+            clean: Their clean versions.
+
+        Returns:
+            A nearby valid image for each candidate, or the clean image where there is none.
+        """
         images = torch.where(images.isfinite(), images, clean)
         images = images.clamp(0, 1)
         images = torch.where(
@@ -149,13 +236,23 @@ class Budget:
         return torch.where(per_image(self.holds(images, clean)), images, clean)
 
     def filled(self, images: Tensor, clean: Tensor) -> Tensor:
-        """Like `admit`, but an l2 change is scaled to win back what rounding would take from it."""
+        """Do as `admit` does, but first scale a quantised l2 change to use the whole budget.
+
+        Rounding would otherwise erase much of a change that is spread thinly over many pixels.
+
+        Args:
+            images: The candidates.
+            clean: Their clean versions.
+
+        Returns:
+            A valid image for each candidate.
+        """
         if self.quantised and self.norm == "l2":
             images = self._scaled_to_fit(images, clean, MAX_STRETCH)
         return self.admit(images, clean)
 
     def _scaled_to_fit(self, images: Tensor, clean: Tensor, most: float) -> Tensor:
-        """The longest multiple of each change, up to `most`, that fits once rounded."""
+        """Scale each change by the largest factor, up to `most`, that fits after rounding."""
         change = images - clean
         # A slight, fixed unevenness breaks ties, or equal entries would all round up at once.
         places = torch.arange(change.shape[1:].numel(), device=change.device)

@@ -22,12 +22,12 @@ class Channel(ABC):
     """What happens to an image between the attacker and the model."""
 
     def attacked(self, task: Task) -> Task:
-        """The task as the attacker sees it."""
+        """Return the task as the attacker sees it."""
         return task
 
     @abstractmethod
     def received(self, sent: Tensor, geometry: Geometry) -> Tensor:
-        """The 8-bit images that a model of this geometry gets."""
+        """Return the 8-bit images that a model of this geometry gets."""
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,14 @@ from meetsafe.attacks.objective import Response
 from meetsafe.attacks.task import Task
 from meetsafe.ops.gradients import gradient_of
 
-# An exact check costs several steps, so wins are gathered and checked every so often.
+# An exact check costs as much as several steps, so candidates are checked only this often.
 CHECK_EVERY = 5
 LAST_STEP_SIZE_SHARE, FULL_STEPS = 0.05, 50
-# Well under a grey level.
+# This weight orders equally flat pixels from the edge inwards. It is well under a grey level.
 TIE_BREAK = 1e-3
 
-# A rule takes a response that is differentiable in the leaf, and gives a gain and a direction.
+# A rule takes a response and the images (`leaf`) that it came from. It returns the value to raise
+# and the direction in which to step.
 Rule = Callable[[Task, Response, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -34,9 +35,10 @@ def cross_entropy(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor,
 
 @dataclass(frozen=True)
 class Hinge:
-    """The goal's hinge, with `weight` on all alarms and `robust_weight` more on robust sentinels'.
+    """The goal's hinge loss, with `weight` on every alarm.
 
-    A robust network's gradients are faint, so the other alarms would otherwise drown them.
+    The alarms of robust sentinels get `robust_weight` on top, because their gradients are much
+    smaller than those of the other alarms.
     """
 
     weight: float = 1.0
@@ -53,7 +55,8 @@ class Hinge:
 class SkipFlatRegions:
     """Follow another rule, but leave the flattest and outermost `share` of each image untouched.
 
-    A noise floor jumps at the first faint step into a flat region, so no gradient leads out again.
+    The noise signal jumps at the first small change to a flat region, and its gradient is then too
+    weak to undo that change.
     """
 
     rule: Rule = field(default_factory=Hinge)
@@ -70,13 +73,13 @@ class SkipFlatRegions:
 
 
 def selective(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-    """Work only on the goal that is not met (Bryniarski et al. 2021)."""
+    """Fool the classifier first, and only then lower the alarms (Bryniarski et al. 2021)."""
     unfooled, alarmed = task.goal.shortfalls(response)
     return -unfooled - alarmed, gradient_of(-unfooled.where(unfooled > 0, alarmed), leaf)
 
 
 def orthogonal(task: Task, response: Response, leaf: Tensor) -> tuple[Tensor, Tensor]:
-    """As `selective`, less the part of the step that would change the other goal."""
+    """Step as `selective` does, but orthogonally to the gradient of the other goal."""
     unfooled, alarmed = task.goal.shortfalls(response)
     to_fool = gradient_of(task.goal.margin(response.logits), leaf, keep_graph=True)
     to_pass = gradient_of(-alarmed.where(alarmed > 0, response.alarms.amax(1)), leaf)
@@ -89,18 +92,18 @@ class Stepper(Protocol):
     def step(self, point: Tensor, clean: Tensor, gradient: Tensor, gain: Tensor) -> Tensor: ...
 
     def keep(self, rows: Tensor) -> None:
-        """Forget all other images."""
+        """Keep the state of these images, and drop that of all others."""
 
 
 class SmoothStepper:
-    """Averaged steps with a decaying step size, given as a share of the budget.
+    """Takes Adam steps of a decaying size, which is given as a share of the budget.
 
-    Signed steps fill the whole budget with noise, which is just what detectors look for.
+    Steps along the gradient's sign would fill the budget with noise, which detectors find easily.
     """
 
     def __init__(self, task: Task, start: Tensor, steps: int, step_size: float) -> None:
         self.budget, self.steps, self.adam = task.budget, steps, Adam(start)
-        # However few the steps, they can cross the whole budget.
+        # A short search takes larger steps, so that it can still cross the whole budget.
         self.step_size = step_size * max(1, FULL_STEPS / steps)
 
     def keep(self, rows: Tensor) -> None:
@@ -121,7 +124,7 @@ FINE, USUAL, COARSE = (partial(SmoothStepper, step_size=share) for share in (0.0
 
 
 def descend(task: Task, start: Tensor, steps: int, rule: Rule, make_stepper: MakeStepper) -> Tensor:
-    """Return each image's first confirmed win, or else its nearest miss.
+    """Return each image's first confirmed success, or else the candidate that came closest.
 
     Gradients are taken at the rounded point, so the search sees what the guard will be given.
     """

@@ -16,7 +16,7 @@ UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\\]")
 
 
 def _safe(stem: str, suffix: str = "") -> str:
-    """A name with unsafe characters written as %XX. If it is too long, a hash replaces its end."""
+    """Write unsafe characters as %XX. If the name is too long, a hash replaces its end."""
     encoded = UNSAFE.sub(lambda found: quote(os.fsencode(found[0])), stem).encode()
     if len(encoded) + len(suffix) > MAX_NAME_BYTES:
         suffix = f"-{hashlib.sha256(encoded).hexdigest()[:8]}{suffix}"
@@ -29,7 +29,7 @@ def _key(name: Path) -> str:
 
 
 def output_names(source: Source, suffix: str) -> list[Path]:
-    """Each image's relative name with the new suffix. Clashing names keep the old one too."""
+    """Return each image's relative name with the new suffix. Clashing names keep the old too."""
     if not isinstance(source, FileSource):
         return [Path(f"{row:0{len(str(len(source)))}}{suffix}") for row in range(len(source))]
     folder = source.folder

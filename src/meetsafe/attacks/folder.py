@@ -50,7 +50,7 @@ def _extend_manifest(folder: Path, entry: Entry, *, is_first: bool) -> None:
 
 
 def _unfinished_entries(folder: Path) -> list[Entry] | None:
-    """The entries of an interrupted run in this folder, or None if there was no such run."""
+    """Return the entries of an interrupted run in this folder, or None if there was none."""
     content = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else b""
     if not content.startswith(json.dumps(UNFINISHED).removesuffix("}").encode()):
         return None
@@ -97,7 +97,7 @@ def _encoded(pixels: Tensor, form: str) -> bytes:
 
 
 def _attacked(campaign: Campaign, names: list[Path], form: str) -> Iterator[tuple[Entry, bytes]]:
-    """Each image's manifest entry and the content of its file, which is empty after an error."""
+    """Yield each image's manifest entry and its file's content, which is empty after an error."""
     classifier = campaign.objective.classifier
     for batch, result in campaign.batches():
         for position, error in batch.errors.items():

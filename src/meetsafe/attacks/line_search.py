@@ -1,4 +1,4 @@
-"""Bringing a least-norm result to the exact boundary, on the grid."""
+"""Scaling a least-norm result so that it still just succeeds after rounding to 8 bits."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ FIRST_GROWTH, PRECISION, MAX_TRIES = 0.01, 0.006, 16
 
 
 def line_search(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
-    """Return the shortest multiple of each change that wins on the exact objective once rounded.
+    """Return the shortest multiple of each change that succeeds on the exact model once rounded.
 
-    A search stops a hair past the boundary of a tuned copy, so rounding or the exact model would
-    undo most of its wins. Without `shrink`, a change that already wins is kept as it is. Where no
-    multiple wins, the clean image comes back.
+    A search stops just past the decision boundary of a faster copy, so rounding or the exact model
+    would undo most of its successes. Without `shrink`, a change that already succeeds is kept as it
+    is. Where no multiple succeeds, the clean image is returned.
     """
     change, result = found - task.clean, task.clean.clone()
     losing = torch.zeros(len(task), device=change.device)
@@ -31,7 +31,7 @@ def line_search(task: Task, found: Tensor, *, shrink: bool = True) -> Tensor:
         growth = 1 + FIRST_GROWTH * 2**attempt
         bisected = torch.where(losing > 0, (losing + winning) / 2, winning / growth)
         scale = torch.where(winning.isinf(), losing * growth, bisected)
-        # A bracket that took long steps to find is narrowed in proportion.
+        # The further the scale is from 1, the less precisely it needs to be found.
         enough = PRECISION + 0.1 * (scale - 1).abs().clamp(max=1)
         searching &= (winning > losing * (1 + enough)) & (shrink | (losing > 0))
     return result

@@ -17,7 +17,7 @@ from meetsafe.attacks.task import Task
 
 Start = Literal["clean", "random", "nearest", "hint"]
 
-# Shares of a change that fools the bare model. A fainter copy may fool it too, and pass.
+# A change that fools the unguarded model is tried at these scales, as a weaker one may also pass.
 TRANSFER_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15)
 # A class is given up if a short search leaves more than this share of the way to go.
 HOPELESS = 0.3

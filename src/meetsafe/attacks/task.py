@@ -13,7 +13,8 @@ from meetsafe.attacks.objective import Objective, Response, Unguarded
 from meetsafe.models.classifier import EXACT, Execution
 from meetsafe.ops.gradients import gradient_of
 
-# Without the key, a win must clear the draws' noise by this many deviations to carry over.
+# Without the key, a success must hold by this many standard deviations of the draws' noise, so that
+# it also holds on the guard's own draws.
 NOISE_SAMPLES, NOISE_DEVIATIONS = 4, 2.5
 
 
@@ -55,7 +56,14 @@ class Task:
         return replace(self, goal=replace(self.goal, **changes))
 
     def against(self, objective: Objective) -> Self:
-        """Return the same task on another objective, such as one part of a guard."""
+        """Aim the task at another objective, such as one part of a guard.
+
+        Args:
+            objective: The new classifier or guard to attack.
+
+        Returns:
+            A task with the same images, goal and budget.
+        """
         return replace(self, objective=objective, clearance=0.0)
 
     def unguarded(self) -> Self:
@@ -85,7 +93,14 @@ class Task:
         return replace(blind.with_goal(confidence=confidence), clearance=_allowance(alarms))
 
     def respond(self, images: Tensor) -> Response:
-        """Return the objective's logits and alarms, differentiably."""
+        """Run the model or guard, differentiably.
+
+        Args:
+            images: A candidate for each clean image.
+
+        Returns:
+            The logits and the alarms. An image passes a guard if no alarm is above 0.
+        """
         response = self.objective.respond(images, self.goal.wanted_class, self.execution)
         return response._replace(alarms=response.alarms + self.clearance)
 
@@ -109,7 +124,15 @@ class Task:
         return gradient, Response(response.logits.detach(), response.alarms.detach())
 
     def confirmed(self, images: Tensor, among: Tensor | None = None) -> Tensor:
-        """Return which images win on the exact objective. Only those in `among` are run."""
+        """Check candidates on the user's own module, not on a faster copy.
+
+        Args:
+            images: A candidate for each clean image.
+            among: A mask of the images to check. By default all are checked.
+
+        Returns:
+            Whether each image meets the goal. It is False for those that were not checked.
+        """
         won = (
             torch.ones_like(self.goal.labels, dtype=torch.bool) if among is None else among.clone()
         )

@@ -51,7 +51,7 @@ class Run:
         self._files: set[Path] = set()
 
     def path_for(self, settings: Mapping[str, Any]) -> Path:
-        """The path for the result of these settings, which may be a cell, a model or a guard."""
+        """Return the path for the result of these settings: a cell, a model or a guard."""
         assert self.folder is not None
         name = _digest({**self.shared, **settings, "seed": self.seed})[:24]
         return self.folder / f"{name}.safetensors"

@@ -1,4 +1,4 @@
-"""Bayesian layers, as Ávila (2025) uses them, and Bayesian copies of trained models.
+"""Bayesian layers, as Ávila et al. (2025) use them, and Bayesian copies of trained models.
 
 A Bayesian layer keeps a distribution over its weights, and draws from it on every call.
 

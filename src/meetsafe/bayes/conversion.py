@@ -68,7 +68,7 @@ def convert(
 
 
 def chosen_layers(model: nn.Module, layers: str | Sequence[str]) -> list[str]:
-    """The names of the dense and convolutional layers that `layers` stands for."""
+    """Return the names of the dense and convolutional layers that `layers` stands for."""
     # Attention reads its output layer's weights itself, so that layer would never draw.
     found = [
         name

@@ -24,7 +24,7 @@ class Flow(nn.Module):
         self.gate_bias = nn.Parameter(torch.full((STEPS, length), GATE_BIAS))
 
     def transform(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The moved points, shaped (..., length), and the log-determinant at each."""
+        """Return the moved points, shaped (..., length), and the log-determinant at each."""
         places = torch.arange(points.shape[-1], device=points.device)
         log_determinant = points.new_zeros(points.shape[:-1])
         for step in range(STEPS):

@@ -46,7 +46,7 @@ def once(key: object, make: Callable[[], Cached]) -> Cached:
 
 
 def perturbed(mean: Tensor, deviation: Tensor, owner: object) -> Tensor:
-    """A draw from N(mean, deviation²).
+    """Return a draw from N(mean, deviation²).
 
     Drawing a large layer takes longer than running it on a few images. So within `many_passes`,
     each pass takes a random window, with a random sign, from one draw of twice the size. Every

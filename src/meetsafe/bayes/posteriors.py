@@ -44,7 +44,7 @@ class MeanField(nn.Module):
         self.bias_rho = _inverse_softplus(initial.flatten()) if has_bias else None
 
     def deviations(self) -> tuple[Tensor, Tensor | None]:
-        """The standard deviations of the weights, and of the biases."""
+        """Return the standard deviations of the weights, and of the biases."""
         return once(self, self._deviations)
 
     def _deviations(self) -> tuple[Tensor, Tensor | None]:
@@ -52,7 +52,7 @@ class MeanField(nn.Module):
         return F.softplus(self.weight_rho).clamp(max=self.cap), bias
 
     def means(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The means of the weights and biases for one draw."""
+        """Return the means of the weights and biases for one draw."""
         return weight, bias
 
     def draw(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -115,7 +115,7 @@ class MultiplicativeFlow(MeanField):
         return self._scaled(weight, bias, self.scales())
 
     def kl(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """One draw of an upper bound, which an auxiliary posterior r(z | W) makes tractable."""
+        """Estimate an upper bound on the KL divergence, using an auxiliary posterior r(z | W)."""
         scales, log_q = self.scales_and_log_densities()
         weight, bias = self._scaled(weight, bias, scales)
         drawn = torch.addcmul(weight, self.deviations()[0], normal(weight.shape, weight))

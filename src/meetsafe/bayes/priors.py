@@ -20,7 +20,7 @@ def gumbel(mean: Tensor, deviation: Tensor) -> Tensor:
 
 
 def cauchy(mean: Tensor, deviation: Tensor) -> Tensor:
-    """An unbiased estimate from one draw, as there is no closed form."""
+    """Return an unbiased estimate from one draw, as there is no closed form."""
     weight = mean + deviation * normal(mean.shape, mean)
     return math.log(math.pi) + weight.square().log1p() - deviation.log() - ENTROPY
 

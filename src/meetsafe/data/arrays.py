@@ -13,7 +13,7 @@ from meetsafe.ops.devices import working_device
 Array = Tensor | NDArray[Any]
 
 CHANNEL_COUNTS = (1, 3, 4)
-# Arithmetic on valid pixels can land this far outside [0, 1].
+# Rounding errors can put valid pixels this far outside [0, 1].
 RANGE_SLACK = 1e-5
 
 
@@ -26,7 +26,7 @@ def is_single_image(shape: tuple[int, ...], channels: int | None) -> bool:
 
 
 def as_batch(array: Array, channels: int | None) -> Array:
-    """A view of the array as (N, C, H, W). Nothing is copied, so it may be memory-mapped."""
+    """Return a view of the array as (N, C, H, W). Nothing is copied, so it may be memory-mapped."""
     shape = tuple(array.shape)
     batch = array[None] if is_single_image(shape, channels) else array
     if batch.ndim == 3:
@@ -47,7 +47,7 @@ def as_batch(array: Array, channels: int | None) -> Array:
 
 
 def as_tensor(array: Array) -> Tensor:
-    """The array as a uint8 or floating-point tensor."""
+    """Return the array as a uint8 or floating-point tensor."""
     if isinstance(array, np.ndarray) and (array.dtype.kind == "f" or array.dtype == np.uint8):
         # The copy undoes reversed strides, foreign byte order and read-only memory maps.
         return torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "f" else np.uint8))
@@ -59,14 +59,14 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def label_array(labels: Any) -> NDArray[Any]:
-    """Labels as an array of at least one axis. They may be, or may hold, tensors on any device."""
+    """Return labels as an array with at least one axis. They may hold tensors on any device."""
     if isinstance(labels, list | tuple):
         labels = [each.tolist() if isinstance(each, Tensor) else each for each in labels]
     return np.atleast_1d(labels.tolist() if isinstance(labels, Tensor) else labels)
 
 
 def range_trouble(pixels: Tensor) -> str | None:
-    """What is wrong with these pixel values, if anything."""
+    """Return what is wrong with these pixel values, or None if they are valid."""
     if pixels.dtype == torch.uint8:
         return None
     low, high = (float(bound) for bound in pixels.aminmax())

@@ -22,7 +22,7 @@ GREY_MODES = {"1", "L", "LA", "La"}
 
 
 def _pixels(picture: Image.Image) -> Tensor | Deep:
-    """A picture as (C, H, W), with one channel or three."""
+    """Return a picture as (C, H, W), with one channel or three."""
     check_pixel_count(*picture.size)
     # A phone's JPEG (MPO) carries previews and depth maps as extra frames; nothing shows them.
     if getattr(picture, "is_animated", False) and picture.format != "MPO":
@@ -41,7 +41,7 @@ def _opened(file: Path | bytes) -> Image.Image:
 
 
 def claimed_pixels(file: bytes) -> float:
-    """What the header says, with nothing decoded; 0 if it cannot be read."""
+    """Return the number of pixels that the header states, or 0 if it cannot be read."""
     try:
         with _opened(file) as picture:
             return math.prod(picture.size)
@@ -52,7 +52,7 @@ def claimed_pixels(file: bytes) -> float:
 
 
 def decoded(image: Path | bytes | Image.Image) -> Tensor | Deep:
-    """A file or a picture as pixels. Whatever is wrong with it becomes a ValueError."""
+    """Decode a file or a PIL image. Raise ValueError if it cannot be read, whatever the cause."""
     try:
         if isinstance(image, Image.Image):
             return _pixels(image)
@@ -77,6 +77,6 @@ def looks_like_image(path: Path) -> bool:
         _opened(path).close()
     except UnidentifiedImageError:
         return False
-    except Exception:  # It may be one, so the scan should list its trouble.
+    except Exception:  # It may be one, so the scan should list it with its error.
         return True
     return True

@@ -1,4 +1,4 @@
-"""Reading all the bits of a file that has more than 8 a sample."""
+"""Reading image files with more than 8 bits for each sample, without losing any bits."""
 
 import sys
 from typing import Any
@@ -18,7 +18,7 @@ CODESTREAM_START, PRECISION_OFFSET = b"\xff\x4f\xff\x51", 42
 
 
 def deep_pixels(picture: Any) -> Tensor | Deep | None:
-    """The picture's samples if they have more than 8 bits, or else None.
+    """Return the picture's samples if they have more than 8 bits, or else None.
 
     A picture that is not loaded yet stays so, because loading discards what is needed here.
     """
@@ -42,7 +42,7 @@ def deep_pixels(picture: Any) -> Tensor | Deep | None:
 
 
 def _declared_white(picture: Any) -> int | None:
-    """The sample that Pillow gives for white, if the file declares a depth other than 16."""
+    """Return Pillow's value for white, if the file declares a depth other than 16 bits."""
     if picture.format == "TIFF":
         return 4095 if picture.tag_v2.get(BITSPERSAMPLE) == (12,) else None
     if not getattr(picture, "tile", None):
@@ -82,7 +82,7 @@ def _colour_samples(picture: Any) -> NDArray[np.uint16]:
     elif bands in {"RGB", "RGBA", "RGBX"} and order:
         high, low = (_decoded_as(picture, f"{bands};{o}")[:3] for o in (order, OTHER_ORDER[order]))
     else:
-        # The low bytes are out of reach, so this must be a picture that uses the high ones.
+        # Pillow cannot give the low bytes here, so the high bytes alone must hold the picture.
         high = low = _array(_reopened(picture).convert("RGB"))
         if np.quantile(_array(_reopened(picture))[:3], 0.99) < 64:
             raise ValueError(
@@ -94,7 +94,7 @@ def _colour_samples(picture: Any) -> NDArray[np.uint16]:
 
 
 def _arguments(picture: Any) -> tuple[Any, ...]:
-    """What Pillow will give its decoder, starting with the layout of the bytes."""
+    """Return what Pillow will give its decoder, starting with the layout of the bytes."""
     arguments = picture.tile[0].args
     return arguments if isinstance(arguments, tuple) else (arguments,)
 

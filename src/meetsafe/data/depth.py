@@ -18,9 +18,10 @@ DEPTHS = (8, 10, 12, 14, 16)
 # The depth of clean images that are floats between the 8-bit levels.
 FLOAT_DEPTH = 32
 TOP = 65535
-# How many times their share of the range the levels 1 to 255 may take of an image's samples.
+# An image could be 8-bit data if its share of samples from 1 to 255 is this many times what an even
+# spread over the whole range would give.
 LOW_EXCESS = 5
-# By depth: data could have that depth if more than this share of it fits.
+# An image could be 12-bit or 14-bit data if more than this share of its samples fits that depth.
 SHALLOWER = {12: 0.5, 14: 0.99}
 
 
@@ -42,7 +43,7 @@ class Deep:
 
     @property
     def is_copy(self) -> bool:
-        """Whether this is an 8-bit image scaled to 16 bits, by 257 or by 256."""
+        """Whether this is an 8-bit image that was scaled to 16 bits, by 257 or by 256."""
         return self.white is None and any(not (self.samples % step).any() for step in (257, 256))
 
     @property
@@ -51,14 +52,14 @@ class Deep:
         return next(depth for depth in DEPTHS if int(self.samples.max()) < 2**depth)
 
     def low_share(self, window: Any = ...) -> float:
-        """The share of samples from 1 to 255, which Pillow's `convert` shows as the picture.
+        """Return the share of samples from 1 to 255, the range that Pillow's `convert` keeps.
 
-        Counting them, and not looking at the maximum, means that a bright patch hides nothing.
+        Unlike the maximum, this share is not thrown off by a small bright patch.
         """
         return _share_up_to(self.samples[window], LEVELS)
 
     def pixels(self, depth: int | None, dark: bool, window: Any) -> Tensor:
-        """The image as uint8 or as floats in [0, 1].
+        """Return the image as uint8 or as floats in [0, 1].
 
         Args:
             depth: The clean images' depth, as in `Geometry`.
@@ -96,7 +97,7 @@ def white_at(depth: int | None) -> int:
 
 
 def low_limit(white: int) -> float:
-    """The `low_share` above which an image could be 8-bit data: 2% at 16 bits, 31% at 12."""
+    """Return the `low_share` above which an image could be 8-bit data: 2% at 16 bits, 31% at 12."""
     return LOW_EXCESS * LEVELS / white
 
 
@@ -113,7 +114,7 @@ def _high_bytes(samples: NDArray[np.uint16]) -> Tensor:
 
 
 def _share_up_to(samples: NDArray[np.uint16], top: int) -> float:
-    """The share of the samples that are at most `top`. Zeros read alike at any depth."""
+    """Return the share of non-zero samples that are at most `top`. Zero is black at any depth."""
     lit = int(np.count_nonzero(samples))
     return (lit - int(np.count_nonzero(samples > top))) / max(lit, 1)
 

@@ -16,7 +16,7 @@ from meetsafe.support.feedback import progress, short_list, warn
 
 @dataclass(frozen=True)
 class Distinct:
-    """Images with no two alike, and their hashes."""
+    """A set of images without duplicates, and their hashes."""
 
     images: ImageSet
     hashes: Tensor
@@ -29,7 +29,7 @@ class Distinct:
 
     @classmethod
     def of(cls, images: ImageSet, seed: int) -> Self:
-        """One copy of each image, in an order that depends on the seed and the pixels alone.
+        """Keep one copy of each image, in an order that depends only on the seed and the pixels.
 
         Files that cannot be read are left out with a warning; any other bad image is an error.
         """
@@ -60,7 +60,7 @@ class Distinct:
         return self[~known.numpy()]
 
     def split(self, rate: float, fewest: int, most: int) -> tuple[Self, Self]:
-        """Up to half the images to learn from, and the rest to calibrate on."""
+        """Return up to half of the images for fitting, and the rest for calibration."""
         needed = images_needed(rate)
         if len(self) < fewest + needed:
             parts = f": {fewest} to fit and {needed} to hold out" if fewest else ""

@@ -46,7 +46,7 @@ def _is_special(path: Path) -> bool:
 
 
 class Paths(Sequence[Path]):
-    """Kept as text, which takes a fraction of the memory."""
+    """A list of paths that is stored as strings, which take far less memory."""
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
@@ -59,7 +59,7 @@ class Paths(Sequence[Path]):
 
 
 def find_images(folder: Path, *, untrusted: bool = False) -> Paths:
-    """The images at any depth, in a fixed order. What is skipped is counted in a warning.
+    """List the images in all subfolders, in a fixed order, and warn of any skipped files.
 
     Args:
         folder: Where to look.

@@ -28,13 +28,13 @@ def check_pixel_count(width: int, height: int) -> None:
 
 
 def to_picture(pixels: Tensor) -> Image.Image:
-    """A (C, H, W) image, uint8 or in [0, 1], as an 8-bit picture."""
+    """Convert a (C, H, W) image, uint8 or in [0, 1], to an 8-bit PIL image."""
     array = (pixels if pixels.dtype == torch.uint8 else to_bytes(pixels)).cpu().permute(1, 2, 0)
     return Image.fromarray(array.squeeze(2).numpy())
 
 
 def to_pixels(picture: Image.Image) -> Tensor:
-    """A picture as (C, H, W): uint8, or float32 for a picture of floats."""
+    """Convert a PIL image to (C, H, W). The result is uint8, or float32 for a float image."""
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
 
 
@@ -83,17 +83,17 @@ class Geometry:
         return self.channels, self.height, self.width
 
     def at_size(self, height: int, width: int) -> Self:
-        """The same input at another size, which pictures are scaled to just cover."""
+        """Return the geometry at another size. Pictures are then scaled to just cover that size."""
         if (height, width) == self.shape[1:]:
             return self
         return replace(self, height=height, width=width, resize=None, floor_crop=False)
 
     def conform(self, pixels: Tensor | Deep) -> Tensor:
-        """A (C, H, W) image at the model's shape. One that has it already is not touched."""
+        """Bring a (C, H, W) image to the model's shape, and return it as floats in [0, 1]."""
         return to_float(self.shaped(pixels))
 
     def shaped(self, pixels: Tensor | Deep) -> Tensor:
-        """As `conform`, but bytes stay bytes."""
+        """Bring an image to the model's shape, without converting uint8 pixels to floats."""
         if isinstance(pixels, Deep):
             pixels = pixels.pixels(self.depth, self.dark, self._visible(*pixels.shape[1:]))
         if pixels.shape == self.shape:
@@ -123,7 +123,7 @@ class Geometry:
             return picture.resize(size, self.resample).crop((left, top, right, bottom))
         kept = np.clip([(left, top), (right, bottom)], 0, size)
         box = kept * picture.size / size
-        # Pillow holds a box in float32, which is too coarse far along a sliver.
+        # Pillow keeps a box in float32, which is too coarse for a very long, thin picture.
         near = np.clip(box.round() + np.array([[-FILTER_REACH], [FILTER_REACH]]), 0, picture.size)
         part = picture.crop(tuple(near.ravel())).resize(
             tuple(kept[1] - kept[0]), self.resample, tuple((box - near[0]).ravel())
@@ -136,7 +136,7 @@ class Geometry:
         return left, top, left + self.width, top + self.height
 
     def _visible(self, height: int, width: int) -> tuple[slice, slice, slice]:
-        """The index of the part of a (C, H, W) image that is left after the crop."""
+        """Return the index of the part of a (C, H, W) image that is left after the crop."""
         if (height, width) == self.shape[1:]:
             return np.s_[:, :, :]
         size = self._scaled_size(width, height)

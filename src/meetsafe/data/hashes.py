@@ -10,7 +10,7 @@ from meetsafe.ops.squeezers import to_bytes
 
 
 def image_hashes(pixels: Tensor) -> Tensor:
-    """The first 64 bits of each image's SHA-256, as int64."""
+    """Return the first 64 bits of each image's SHA-256, as int64."""
     images = to_bytes(pixels).cpu().contiguous().numpy()
     digests = bytearray().join(hashlib.sha256(image).digest()[:8] for image in images)
     return torch.from_numpy(np.frombuffer(digests, "<i8"))

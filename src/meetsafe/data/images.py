@@ -23,13 +23,13 @@ SHAPE_SAMPLE = 64
 # A few images tell whether they are deep. If so, many more are needed to find the brightest.
 KIND_SAMPLE, DEPTH_SAMPLE = 15, 1000
 MOST_DECODERS = 8
-# Smaller files are mostly Python's work to decode, which threads only slow down.
+# Decoding smaller files is mostly Python code, which threads only slow down.
 THREADED_BYTES = 6000
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Float images in [0, 1]. `errors` holds, by position, why a blank stands in for one."""
+    """Float images in [0, 1]. An unreadable one is black, and `errors` maps its position to why."""
 
     rows: Rows
     pixels: Tensor
@@ -75,7 +75,7 @@ class ImageSet:
                 advance(len(pixels))
 
     def split(self) -> list[Self]:
-        """A set for each batch."""
+        """Return one set for each batch."""
         return [self[row : row + self.batch_size] for row in range(0, len(self), self.batch_size)]
 
     def batches(self) -> Iterator[Batch]:
@@ -107,7 +107,7 @@ class ImageSet:
         return None if range_trouble(pixels) else Batch(rows, to_float(pixels), {})
 
     def _read(self, row: int) -> Tensor | str:
-        """The image at the model's shape, or what is wrong with it."""
+        """Return the image at the model's shape, or a message that says what is wrong with it."""
         try:
             raw = self.source.pixels(row)
             trouble = None if isinstance(raw, Deep) else range_trouble(raw)
@@ -131,12 +131,12 @@ def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
 
 
 def spread_rows(count: int, most: int) -> Rows:
-    """At most `most` rows, evenly spaced."""
+    """Return at most `most` rows, evenly spaced."""
     return np.unique(np.linspace(0, count - 1, most).astype(np.int64))
 
 
 def _sample(source: Source, most: int) -> Iterator[Tensor | Deep]:
-    """The readable images among some evenly spaced ones. It is an error if there are none."""
+    """Yield the readable images among evenly spaced ones. Raise ValueError if there are none."""
     rows, failures = spread_rows(len(source), most).tolist(), []
     for row in rows:
         try:
@@ -152,7 +152,7 @@ def sampled_shapes(source: Source) -> set[tuple[int, ...]]:
 
 
 def common_shape(source: Source, size: int | tuple[int, int] | None) -> tuple[int, int, int]:
-    """The most channels in a sample of the images, and `size` or else the one size they have."""
+    """Return the images' shape, judged from a sample. `size` overrides its height and width."""
     shapes = sampled_shapes(source)
     sizes = {shape[1:] for shape in shapes} if size is None else {height_and_width(size)}
     if len(sizes) > 1:
@@ -171,7 +171,7 @@ def _kind(image: Tensor | Deep) -> str:
 
 
 def with_depth(geometry: Geometry, source: Source, depth: int | None = None) -> Geometry:
-    """The geometry with the depth of these clean images.
+    """Return the geometry with the depth of these clean images.
 
     Args:
         geometry: A model's input. If it has an integer depth from training, that is kept.
@@ -196,7 +196,7 @@ def with_depth(geometry: Geometry, source: Source, depth: int | None = None) -> 
         if isinstance(image, Deep)
     ]
     if depth is None and (bits := sorted(bits for bits, white, _ in measured if white is None)):
-        # A hot pixel in a few of the images does not darken all the others.
+        # The brightest 2% of the images are ignored, so that a few hot pixels do not set the depth.
         depth = bits[-1 - len(bits) // 50]
         if depth < 16:
             warn(

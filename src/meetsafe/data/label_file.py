@@ -18,7 +18,7 @@ def _file_key(name: str) -> str:
 
 
 def _column(cells: Sequence[str], headings: set[str], path: Path) -> int | None:
-    """The column with one of the headings; the documented `file` and `label` win over synonyms."""
+    """Find the column with one of these headings. `file` and `label` win over their synonyms."""
     names = [cell.casefold() for cell in cells]
     found = [i for i, name in enumerate(names) if name in headings & {"file", "label"}]
     found = found or [i for i, name in enumerate(names) if name in headings]
@@ -28,7 +28,7 @@ def _column(cells: Sequence[str], headings: set[str], path: Path) -> int | None:
 
 
 def _entries(path: Path) -> list[tuple[int, str, str]]:
-    """The line number, file and label of each row under the header."""
+    """Return the line number, file and label of each row under the header."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
         for separator in SEPARATORS:
@@ -50,7 +50,7 @@ def _entries(path: Path) -> list[tuple[int, str, str]]:
 
 
 def read_label_file(path: Path, images: Sequence[Path]) -> list[str]:
-    """Each image's label as written. Files are named relative to the label file's folder."""
+    """Return each image's label as written. File names are relative to the label file's folder."""
     exact: dict[str, str] = {}
     caseless: dict[str, set[str]] = {}
     for line, file, label in _entries(path):

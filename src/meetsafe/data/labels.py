@@ -34,7 +34,7 @@ class Classes:
         return self.names[index].split(",")[0] if self.names else str(index)
 
     def index_by_name(self) -> dict[str, int]:
-        """Every name and synonym that belongs to one class only. A whole name beats a synonym."""
+        """Map each unambiguous name or synonym to its class. A full name wins over a synonym."""
         owners: dict[str, set[int]] = {}
         for index, name in enumerate(self.names or ()):
             for synonym in (name, *name.split(",")):
@@ -47,7 +47,7 @@ class Classes:
 
 @dataclass(frozen=True)
 class Labels:
-    """One class index a row. `text_order` is how ImageFolder would number the same folders."""
+    """A class index for each image. `text_order` is how ImageFolder would number the folders."""
 
     indices: Tensor
     text_order: Tensor | None = None
@@ -98,7 +98,7 @@ def _whole_number(text: str) -> int | None:
 
 
 def _indices_of(texts: Iterable[str], classes: Classes) -> dict[str, int | None]:
-    """Numbers are indices, except that among names they are first taken as names."""
+    """Map each text to a class index. Numbers are first tried as names if any text is a name."""
     numbers = {text: _whole_number(text) for text in set(texts)}
     by_name = classes.index_by_name() if None in numbers.values() else {}
     return {text: by_name.get(_name_key(text), number) for text, number in numbers.items()}
@@ -141,7 +141,7 @@ def _class_folders(source: FileSource) -> list[str] | None:
 
 
 def classes_in(source: Source, given: Any) -> Classes:
-    """The classes that a model trained on these images would have. Names go in text order."""
+    """Return the classes of a model trained on these images. Names are sorted as text."""
     labels = source.labels() if given is None else given
     if labels is None and isinstance(source, FileSource):
         sheet = _label_file(source)
@@ -185,7 +185,7 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
 
 
 def find_labels(source: Source, given: Any, classes: Classes) -> Labels | None:
-    """The labels given, or else those that came with the images, if any."""
+    """Return the labels given, or else those that came with the images, if any."""
     if given is None and isinstance(source, FileSource):
         return _folder_labels(source, classes)
     labels = source.labels() if given is None else given

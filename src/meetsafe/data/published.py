@@ -23,7 +23,7 @@ TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
 @dataclass(frozen=True)
 class Labelled:
-    """`labels` are numbers or names; with none, the source's own are used."""
+    """Images with labels, given as numbers or names. If `labels` is None, the source's are used."""
 
     source: Source
     labels: Any = None
@@ -41,7 +41,7 @@ def _from_torchvision(name: str, split: str, root: Path) -> Labelled:
 
 
 def _tiny_imagenet(split: str, root: Path) -> Labelled:
-    """Its test images have no labels, so the validation set stands in."""
+    """Load Tiny ImageNet. Its test images have no labels, so the validation set is used instead."""
     if not (folder := root / "tiny-imagenet-200").is_dir():
         from torchvision.datasets.utils import download_and_extract_archive
 
@@ -59,7 +59,7 @@ def _tiny_imagenet(split: str, root: Path) -> Labelled:
 
 
 def published(name: str, split: str, root: Path) -> Labelled:
-    """The "train" or "test" split: from `NAME-SPLIT.npz` in `root`, or else as published."""
+    """Load the "train" or "test" split from `NAME-SPLIT.npz` in `root`, or else as published."""
     if (archive := root / f"{name}-{split}.npz").is_file():
         return Labelled(single_source(archive, None))
     try:
@@ -78,7 +78,7 @@ def published(name: str, split: str, root: Path) -> Labelled:
 
 
 def named_or_own(data: str, test: Path | None, root: Path) -> tuple[Labelled, Labelled | None]:
-    """Training and test images, from a data set's name or from paths."""
+    """Return the training and test images, given a data set's name or paths."""
     testing = None if test is None else Labelled(single_source(test, None))
     if data.lower() in DATA_SETS:
         name = data.lower()

@@ -36,17 +36,17 @@ class Source(ABC):
 
     @abstractmethod
     def pixels(self, row: int) -> Tensor | Deep:
-        """One image as (C, H, W) at its own size: uint8, float, or deeper integers."""
+        """Return one image as (C, H, W) at its own size: uint8, float, or deeper integers."""
 
     def name(self, row: int) -> str | None:
         return None
 
     def encoded_size(self, row: int) -> int:
-        """The bytes of the image's file, if it has one. Files may be decoded in several threads."""
+        """Return the size of the image's file in bytes, or 0. Large files are read in threads."""
         return 0
 
     def labels(self) -> Sequence[Any] | Array | None:
-        """The labels that came with the images, if any."""
+        """Return the labels that came with the images, if any."""
         return None
 
 
@@ -63,10 +63,11 @@ class ArraySource(Source):
         return len(self.array)
 
     def pixels(self, row: Any) -> Tensor:
-        """One image, or with an array of rows a batch."""
+        """Return one image, or a batch if `row` is an array of rows."""
         pixels = as_tensor(self.array[row])
         if self._mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            # Or every page that was read would count as this process's memory.
+            # Release the pages that were read, which would otherwise count as this process's
+            # memory.
             self._mapping.madvise(mmap.MADV_DONTNEED)
         return pixels
 
@@ -193,7 +194,7 @@ class Spool(Source):
 
 
 def _compact(pixels: Tensor) -> Tensor:
-    """The same values as bytes, if they are all on the 8-bit grid."""
+    """Return the pixels as uint8 if that loses nothing, and otherwise as float32."""
     if pixels.dtype == torch.uint8:
         return pixels
     as_bytes = to_bytes(pixels)
@@ -201,7 +202,7 @@ def _compact(pixels: Tensor) -> Tensor:
 
 
 def _split_item(item: Any) -> tuple[Any, Any]:
-    """The image and the label, if any, in what a Dataset or a DataLoader gives."""
+    """Return the image and the label, if any, in what a Dataset or a DataLoader gives."""
     if isinstance(item, Mapping):
         images = [item[key] for key in IMAGE_KEYS if key in item]
         if not images:
@@ -227,7 +228,7 @@ def _array_file(path: Path, channels: int | None) -> ArraySource:
 
 
 def _mapped_member(archive: zipfile.ZipFile, member: str) -> Array:
-    """An archive's array, unpacked to disk and mapped, since NumPy would read it all at once."""
+    """Unpack an archive's array to disk and map it, because NumPy would load all of it."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         array: Array = np.load(archive.extract(member, folder), mmap_mode="r", allow_pickle=False)
         return array
@@ -246,7 +247,7 @@ def _path_source(path: Path, channels: int | None, untrusted: bool) -> Source:
 def sources(
     images: Any, channels: int | None, labels: Any = None, *, untrusted: bool = True
 ) -> Iterator[Source]:
-    """The sources that `images` stands for: one, or one a batch if it can only be iterated.
+    """Yield one source for `images`, or one for each batch if it can only be iterated.
 
     Folders are searched as a scan must search them; see `find_images` for `untrusted`.
     """
@@ -288,7 +289,7 @@ def _is_indexed(images: Any) -> bool:
 
 
 def single_source(images: Any, channels: int | None) -> Source:
-    """All of `images` as one data set that can be revisited. Hidden files are left out."""
+    """Return all of `images` as one source that can be read again. Hidden files are skipped."""
     stream = sources(images, channels, untrusted=False)
     first = list(islice(stream, 2))
     source = first[0] if len(first) == 1 else Spool(chain(first, stream))

@@ -15,7 +15,7 @@ from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import EXACT, Classifier, Trace
 from meetsafe.ops.squeezers import LEVELS, reduce_bits
 
-# These cap what is learned from. Every further image sharpens the calibration instead.
+# At most this many images are learned from. Any others make the calibration more precise.
 MAX_HEAD_IMAGES, MAX_MEMORISED_IMAGES = 2000, 4000
 MEMORISED_SHARE = 2 / 3
 MIN_IMAGES = 20
@@ -64,7 +64,14 @@ class Detector(nn.Module):
         return MIN_IMAGES, MAX_HEAD_IMAGES
 
     def fit_signals(self, fitting: FittingSet) -> ImageSet:
-        """Fit each signal, and return the images that are left for the head."""
+        """Fit each signal.
+
+        Args:
+            fitting: The classifier and the clean images.
+
+        Returns:
+            The images to fit the head on. If a signal memorises, they are a held-out part.
+        """
         for_head = images = fitting.images
         if self.memorises:
             split = round(len(images) * MEMORISED_SHARE)
@@ -74,7 +81,13 @@ class Detector(nn.Module):
         return for_head
 
     def fit_head(self, classifier: Classifier, images: ImageSet, clean: Tensor) -> None:
-        """Fit the head, given the values that these clean images have."""
+        """Fit the head.
+
+        Args:
+            classifier: The model.
+            images: The clean images that `fit_signals` returned.
+            clean: Their signal values, shaped (N, columns).
+        """
 
         def measured(batches: Iterable[Tensor]) -> Tensor:
             on_device = (batch.to(classifier.device) for batch in batches)
@@ -92,7 +105,15 @@ class Detector(nn.Module):
         self.head.fit(Samples(self.names, clean, attacked, noisy, classifier.seed))
 
     def trace(self, images: Tensor, classifier: Classifier) -> Trace:
-        """Run the model. A few images share the pass with their views, as each call has a cost."""
+        """Run the model. Small batches share one pass with their views, which saves calls.
+
+        Args:
+            images: Floats in [0, 1], shaped (N, C, H, W).
+            classifier: The model.
+
+        Returns:
+            The trace, with every layer that the signals need.
+        """
         is_judging = classifier.copy is not None and classifier.execution.inference_only
         if not is_judging or 2 * (count := len(images)) > classifier.batch_size:
             return classifier.trace(images, self.layers)
@@ -108,7 +129,16 @@ class Detector(nn.Module):
         )
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
-        """Return all signals' values in float64. A row is NaN if its logits are not finite."""
+        """Measure every signal.
+
+        Args:
+            images: Floats in [0, 1], shaped (N, C, H, W).
+            trace: The model's pass over these images.
+            classifier: The model, for any further pass.
+
+        Returns:
+            Float64 values shaped (N, columns). A row is NaN if its logits are not finite.
+        """
         signals = [s.redrawn() if classifier.execution.fresh_draws else s for s in self._signals]
         values = torch.cat([signal(images, trace, classifier).double() for signal in signals], 1)
         return values.where(trace.logits.isfinite().all(1, keepdim=True), torch.nan)

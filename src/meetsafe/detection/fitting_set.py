@@ -67,13 +67,27 @@ class FittingSet:
         return float(torch.cat(extreme).float().mean()) > LINE_ART_SHARE
 
     def traces(self, layers: Collection[str]) -> Iterator[tuple[Tensor, Trace]]:
-        """Yield each batch of clean images, on the model's device, with its trace."""
+        """Run the model on the clean images.
+
+        Args:
+            layers: The names of the layers to keep in each trace.
+
+        Returns:
+            Each batch of images, on the model's device, with its trace.
+        """
         for batch in self.images.tracked("Reading features"):
             images = batch.to(self.classifier.device)
             yield images, self.classifier.trace(images, layers)
 
     def paired(self, measure: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """Apply `measure` to every clean image in the pairs, and to every attacked one."""
+        """Measure the clean and the attacked images of `pairs`.
+
+        Args:
+            measure: A function from a batch of images to one row for each image.
+
+        Returns:
+            The rows of the clean images, and those of their attacked versions.
+        """
         device = self.classifier.device
         clean, attacked = (
             torch.cat([measure(pair[side].to(device)) for pair in self.pairs]) for side in (0, 1)

@@ -11,18 +11,19 @@ import torch
 from meetsafe.guard.calibration import Calibration
 from meetsafe.ops.conformal import alarm_ranks
 
-# The chance of any notice in a clean stream of this many images.
+# RISK is the probability of a false notice in a stream of HORIZON clean images.
 RISK, HORIZON = 0.01, 100_000
 WINDOWS = tuple(2**power for power in range(3, 17))
 LOOKS_A_WINDOW = 4
-# Fewer flags than this many times the promise are not "far more", however significant.
+# A notice needs at least this many times the expected flags, however significant fewer would be.
 FAR = 2
-# A notice stands until this many images have passed with no window over its limit.
+# A notice is cleared after this many images in a row with no window over its limit.
 CALM = 256
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A report that `flagged` of the last `window` images were flagged, mostly by `signal`."""
     flagged: int
     window: int
     rate: float
@@ -39,7 +40,7 @@ class Notice:
 
 @lru_cache
 def fewest_suspicious(window: int, ranks: int, held_out: int, risk: float) -> int:
-    """The least count of flags that clean images reach with at most this chance.
+    """Return the lowest count of flags that clean images reach with probability at most `risk`.
 
     Their p-values share one calibration set, so the count is beta-binomial.
     """
@@ -51,24 +52,24 @@ def fewest_suspicious(window: int, ranks: int, held_out: int, risk: float) -> in
 
 
 class Drift:
-    """Watches a stream through windows of every scale, in constant memory.
+    """Tests the number of flags in sliding windows of many sizes, in constant memory.
 
-    Each window has an equal part of the risk. Half of it goes to its first look, which serves short
-    scans, and half to all the others within the horizon.
+    The risk of a false notice is divided equally among the sizes. Half of each part goes to the
+    first test, so that short scans are sensitive, and half to the later tests within the horizon.
     """
 
     def __init__(self, calibration: Calibration) -> None:
         self._rate, self._held_out = calibration.rate, len(calibration.scores)
         self._ranks = alarm_ranks(self._rate, self._held_out)
         self._signals: deque[str | None] = deque(maxlen=max(WINDOWS))
-        # The flags among the first n images are at n, wrapping around.
+        # Entry n, modulo the length, is the number of flags among the first n images.
         self._totals = [0] * (max(WINDOWS) + 1)
         self._drifted: set[int] = set()
         self._seen = self._calm = 0
         self.notice: Notice | None = None
 
     def see(self, fired: str | None) -> Notice | None:
-        """Count one image by the signal that flagged it. Returns a notice when drift begins."""
+        """Count an image by the signal that flagged it, if any. Return a notice if drift begins."""
         total = self._total(self._seen) + (fired is not None)
         self._seen += 1
         self._totals[self._seen % len(self._totals)] = total

@@ -21,7 +21,7 @@ from meetsafe.support.storage import check_replaceable, write_output
 
 KIND = "ONNX export"
 INPUT, OUTPUTS = "images", ("label", "flagged", "p_value", "score")
-# Of the larger of 1 and the score's own size.
+# Scores may differ by this share of their size, or by this much if they are smaller than 1.
 TOLERANCE = 5e-3
 TRIAL_IMAGES = 8
 
@@ -41,7 +41,7 @@ class Graph(nn.Module):
 
 
 def write_onnx(judge: Judge, path: Path, batches: Iterable[Tensor]) -> None:
-    """The graph must agree with the guard on made-up images, and on these batches."""
+    """Write the guard as ONNX, if the graph agrees with it on synthetic images and `batches`."""
     if path.suffix.lower() != ".onnx":
         raise ValueError(f"{path}: the name must end in .onnx")
     check_replaceable(path, KIND)
@@ -75,7 +75,7 @@ def _obstacle(scorer: Scorer) -> str | None:
 
 
 def _trial_images(scorer: Scorer) -> Tensor:
-    """Smooth images, with ever more noise."""
+    """Return smooth synthetic images with increasing amounts of noise."""
     probe, generator = scorer.classifier.probe().cpu(), torch.Generator().manual_seed(0)
     smooth = probe[torch.arange(TRIAL_IMAGES) % len(probe)]
     noise = torch.rand(smooth.shape, generator=generator)
@@ -85,7 +85,7 @@ def _trial_images(scorer: Scorer) -> Tensor:
 def _serialised(judge: Judge, example: Tensor) -> bytes:
     scorer, logger = judge.scorer, logging.getLogger("torch.onnx")
     level = logger.level
-    # The exporter remarks on much that is no concern of the user's; the result is checked.
+    # The exporter's warnings are hidden, because the result is checked afterwards.
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):

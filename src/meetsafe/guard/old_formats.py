@@ -12,7 +12,7 @@ from meetsafe.support.feedback import warn
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 
-# Fitting used to overwrite these settings with its choices.
+# In old files, these settings hold what fitting chose, not what the user gave.
 ON_ONE_LAYER = ("lrd", "lof", "lid", "lrd-brisque", "kernel-density", "class-mixtures", "extremes")
 OVERWRITTEN = {kind: ["layer"] for kind in ON_ONE_LAYER} | {
     "second-view": ["view"],
@@ -88,7 +88,7 @@ def restore_transform_input(classifier: Classifier, probe_logits: Tensor) -> Non
 
 
 def _separate_sentinel(header: Header, tensors: Tensors) -> None:
-    """The sentinel used to be the last signal, with its scale in a head around the real one."""
+    """Convert an old file, whose sentinel is the last signal and is scaled by an outer head."""
     detector = header["detector"]
     smoothing = detector["signals"].pop()["smoothing"]
     header["sentinels"] = [

@@ -13,9 +13,9 @@ from meetsafe.models.classifier import Classifier
 
 
 def parse_share(share: float | str, name: str) -> float:
-    """A share from 0 to 1, written as 0.05 or "5%"."""
+    """Read a share from 0 to 1, written as 0.05 or "5%"."""
     try:
-        # Moving the exponent gives the very float that the decimal form would.
+        # Replacing "%" by "e-2" gives exactly the same float as the decimal form; dividing may not.
         value = float(re.sub(r"\s*%\s*$", "e-2", share) if isinstance(share, str) else share)
     except (ValueError, TypeError):
         value = np.nan

@@ -60,7 +60,15 @@ class Verdict:
         return [names[index] if flagged else None for index, flagged in pairs]
 
     def rows(self, classes: Classes) -> Iterator[Row]:
-        """Yield a dictionary of plain values for each image, as `scan` writes them."""
+        """Give the verdict as plain values, as `scan` writes them.
+
+        Args:
+            classes: The model's classes, which may have names.
+
+        Returns:
+            A dictionary for each image, with `label`, `flagged`, `p_value`, `score` and `signal`.
+            It also has `class_name` if the names are known.
+        """
         columns = (self.label, self.flagged, self.p_value, self.score)
         for *values, signal in zip(*(c.tolist() for c in columns), self.fired, strict=True):
             row = dict(zip(("label", "flagged", "p_value", "score"), values, strict=True))
@@ -69,7 +77,15 @@ class Verdict:
 
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
-        """Concatenate verdicts on this device. MPS has no float64, so it gets float32."""
+        """Concatenate verdicts of one guard.
+
+        Args:
+            parts: At least one verdict.
+            device: Where to put the tensors. MPS has no float64, so it gets float32.
+
+        Returns:
+            One verdict with all the images, in order.
+        """
         device = torch.device(device)
         if len(parts) == 1 and parts[0].label.device == device:
             return parts[0]

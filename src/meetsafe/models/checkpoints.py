@@ -61,15 +61,15 @@ class Checkpoint:
             header[group] = {name.partition(".")[2]: tensors[name] for name in own}
         header["blueprint"] = header["blueprint"] and Blueprint(**header["blueprint"])
         if "geometry" not in (job := header["job"]):
-            # The first release left these facts out of the job, but its header has them.
-            # A sentinel's mean and std are its own, and say nothing of the model's.
+            # In older checkpoints, these facts are in the header but not in the job. A sentinel's
+            # mean and std are its own, and say nothing of the model's.
             tuned = ["hub_name", "mean", "std"] if job.pop("input", None) is None else []
             job |= {name: header[name] for name in ["class_names", "geometry", *tuned]}
         header["geometry"] = Geometry(**header["geometry"])
         return cls(**header, trained_on=tensors["trained_on"])
 
     def network(self, bare: nn.Module | None = None) -> nn.Module:
-        """The stored network. `bare` is its architecture, if the user's code has built that."""
+        """Build the stored network. `bare` is its architecture, if the user's code built that."""
         if bare is None and self.blueprint is not None:
             # The meta device skips drawing and allocating weights that would be replaced.
             with torch.device("meta"):

@@ -13,7 +13,7 @@ from meetsafe.support.feedback import first_line
 
 
 def from_export(path: Path, device: torch.device) -> Model:
-    """The archive's model on `device`, including the tensors that its graph creates."""
+    """Load the archive's model on `device`, including the tensors that its graph creates."""
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path}: empty, cut short, or not a torch.export archive")
     try:

@@ -27,7 +27,7 @@ def _resample(name: str) -> int:
 
 
 def timm_geometry(config: dict[str, Any]) -> Geometry | None:
-    """The input that a timm data config describes, or None if it is more than a resize and crop."""
+    """Return the input that a timm config describes, or None unless it is a resize and crop."""
     channels, height, width = config["input_size"]
     crop, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
     scaled = math.floor(height / crop), math.floor(width / crop)
@@ -140,7 +140,7 @@ def _label_names(config: Any) -> list[str]:
 
 
 def _fine_tuned_transformer(name: str, weights: Path) -> tuple[nn.Module, list[str] | None]:
-    """The architecture with the user's weights, and its class names if they still apply."""
+    """Load the architecture with the user's weights, and its class names if they still apply."""
     from transformers import AutoConfig, AutoModelForImageClassification
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -172,7 +172,7 @@ def _fine_tuned_transformer(name: str, weights: Path) -> tuple[nn.Module, list[s
 
 
 def _possible_geometries(processor: Any, height: int, width: int) -> Iterator[Geometry]:
-    """The ways in which processors turn their `size` into a resize before the centre crop."""
+    """List the ways in which processors turn their `size` into a resize before the crop."""
     size = dict(processor.size)
     shorter = size.get("shortest_edge")
     sides = (shorter, shorter) if shorter else (size["height"], size["width"])

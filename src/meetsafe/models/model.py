@@ -18,15 +18,23 @@ ANY_BATCH = 2**31
 
 @dataclass(frozen=True)
 class Model:
-    """`name` is set only when it is enough to load the model again and runs no user's code.
+    """A module, with what is known about its input, its classes and its origin.
 
-    `trained_on` holds the hashes of its training images, if they are known.
-    `batch_limits` are the fewest and the most images that the module takes in one call.
-    `blueprint` or `hub_name` can build its architecture again, without its weights.
-    `takes` is the module's own input shape, if batches must be resampled for it.
-    `smoothing` is the deviation of the noise that `harden` trained it under.
-    `neighbours` is the folder of the file that built it, if the user named one.
-    `private` says that we loaded the module and that nobody else can reach it to change it.
+    Attributes:
+        module: The network.
+        name: A name that loads the model again without running the user's code, if there is one.
+        geometry: Its input shape, and how images are resized and cropped to it.
+        mean: What is subtracted from pixels in [0, 1].
+        std: What they are then divided by.
+        class_names: The name of each output.
+        trained_on: The hashes of its training images.
+        batch_limits: The fewest and the most images that the module takes in one call.
+        blueprint: The description of a built-in architecture, from which it can be built again.
+        hub_name: The name of a hub's architecture, from which it can be built again.
+        takes: The module's own input shape, if batches must be resized for it.
+        smoothing: The standard deviation of the noise that `harden` trained it under.
+        neighbours: The folder of the user's Python file that built it.
+        private: Whether only MeetSafe holds the module, so that no other code can change it.
     """
 
     module: nn.Module

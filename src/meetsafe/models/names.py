@@ -25,12 +25,12 @@ FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or a c
 
 
 def runs_no_code(name: str) -> bool:
-    """Whether a guard file may make us load this name."""
+    """Whether loading this name runs no code of the user's, so that a guard file may ask for it."""
     return is_hub_name(name) or kind_of(name) == CHECKPOINT
 
 
 def chosen_device(device: str | torch.device | None) -> torch.device:
-    """The device named, by default a GPU if there is one."""
+    """Return the named device, or by default a GPU if there is one."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=device).device
@@ -53,7 +53,7 @@ def _from_name(name: str, weights: Path | None, device: torch.device) -> Model:
     if is_hub_name(name):
         return from_hub(name, weights)
     file, _, function = name.rpartition(":")
-    # First, so that a checkpoint with a name like Python's is never run as such.
+    # This is checked first, so that a checkpoint named like a Python file is never run as code.
     if kind_of(name) == CHECKPOINT:
         model = from_checkpoint(Path(name))
     elif file.lower().endswith(".py"):
@@ -76,7 +76,7 @@ def _from_name(name: str, weights: Path | None, device: torch.device) -> Model:
 def resolve_model(
     model: ModelLike, weights: PathLike | None = None, device: str | torch.device | None = None
 ) -> Model:
-    """Load a named model onto `device`, by default a GPU if there is one. A module stays put."""
+    """Load a named model onto `device`, by default a GPU if there is one. A module is not moved."""
     if isinstance(model, nn.Module | Model):
         if weights is not None or device is not None:
             raise ValueError("weights= and device= go with a model name; set up a module yourself")

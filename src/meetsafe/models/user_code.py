@@ -57,7 +57,7 @@ sys.meta_path.append(_Finder)
 
 @contextmanager
 def imported(path: Path) -> Iterator[ModuleType]:
-    """The file as a module. Within the block it can import its neighbours, as a script can."""
+    """Import the file. Within the block it can import files beside it, as a script can."""
     file = path.resolve()
     # Each run has its own name, so that the classes of an earlier run can still be pickled.
     names = (f"{__name__}.run{run}_{os.fsencode(file).hex()}" for run in count())

@@ -45,12 +45,12 @@ def _nested_states(content: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple
 
 
 def _bare_key(key: str) -> str:
-    """A key without what DataParallel and torch.compile add."""
+    """Return a key without what DataParallel and torch.compile add."""
     return ".".join(part for part in key.split(".") if part not in {"module", "_orig_mod"})
 
 
 def _renamed(state: State, wanted: Mapping[str, Any]) -> State:
-    """The state under the module's own keys. Training wrappers add a prefix such as `model.`."""
+    """Rename the state to the module's keys. Training wrappers add a prefix such as `model.`."""
     own = {_bare_key(key): key for key in wanted}
     bare = {_bare_key(key): value for key, value in state.items()}
     prefixes = ["", *sorted({key.partition(".")[0] + "." for key in bare})]
@@ -60,7 +60,7 @@ def _renamed(state: State, wanted: Mapping[str, Any]) -> State:
 
 
 def read_weights(path: Path, module: nn.Module) -> State:
-    """The state in the file that best matches the module, on the CPU. No code is run."""
+    """Return the state in the file that best matches the module, on the CPU. No code is run."""
     wanted = module.state_dict()
     states = {place: _renamed(state, wanted) for place, state in _nested_states(_read(path), ())}
     if not states:
@@ -91,7 +91,7 @@ def resize_heads(module: nn.Module, state: State) -> None:
 
 
 def refuse_misfits(path: Path, **troubles: Collection[str]) -> None:
-    """Raise a ValueError that lists the keys under each kind of trouble, if there are any."""
+    """Raise a ValueError that lists the keys under each kind of mismatch, if there are any."""
     found = [f"{k.replace('_', ' ')}: {short_list(keys)}" for k, keys in troubles.items() if keys]
     if found:
         raise ValueError(f"{path}: these weights do not fit the model; {'; '.join(found)}")

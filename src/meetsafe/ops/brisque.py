@@ -17,7 +17,7 @@ TINY, FLAT = 1e-12, 1e-9
 
 @cached_constant
 def _window(length: int) -> Tensor:
-    """Gaussian smoothing along one axis, as a matrix. Beyond the edge there is zero."""
+    """Return Gaussian smoothing along one axis as a matrix. The image is padded with zeros."""
     offsets = (torch.arange(length)[:, None] - torch.arange(length)).double()
     taps = torch.arange(-WINDOW_REACH, WINDOW_REACH + 1).double()
     weights, total = ((-(d / WINDOW_SPREAD).square() / 2).exp() for d in (offsets, taps))
@@ -26,7 +26,7 @@ def _window(length: int) -> Tensor:
 
 @cached_constant
 def _halving(length: int) -> Tensor:
-    """Antialiased bicubic shrinking along one axis, as a matrix. Edges are mirrored."""
+    """Return antialiased bicubic halving along one axis as a matrix. Edges are mirrored."""
     half = max(1, length // 2)
     scale, places = length / half, torch.arange(-length, 2 * length)
     centres = (torch.arange(half).double() + 0.5) * scale - 0.5
@@ -40,14 +40,14 @@ def _halving(length: int) -> Tensor:
 
 @cached_constant
 def _shape_table() -> Tensor:
-    """Generalised Gaussians' shapes, and E[|x|]² / E[x²] for each, which rises with the shape."""
+    """Tabulate the shapes of generalised Gaussians against their ratio E[|x|]² / E[x²]."""
     shapes = torch.linspace(0.2, 10, 9801, dtype=torch.float64)
     logs = 2 * (2 / shapes).lgamma() - (1 / shapes).lgamma() - (3 / shapes).lgamma()
     return torch.stack([shapes, logs.exp()])
 
 
 def shape_for(ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """The shape with this ratio of moments, and the ratio as held to the table's range."""
+    """Return the shape with this ratio of moments, and the ratio clamped to the table's range."""
     ratio = ratio.double()
     shapes, ratios = _shape_table(ratio)
     ratio = ratio.clamp(ratios[0], ratios[-1])
@@ -87,7 +87,7 @@ def _statistics(luma: Tensor) -> Tensor:
 
 
 def brisque_features(images: Tensor) -> Tensor:
-    """Float64, (N, 36): 18 statistics of the luminance at full size, then 18 at half."""
+    """Return 18 statistics of the luminance at full size and 18 at half, as float64 (N, 36)."""
     # Local variance is a difference of large squares, which float32 would lose in flat regions.
     weights = LUMA if images.shape[1] == 3 else (1 / images.shape[1],) * images.shape[1]
     images = images.double()

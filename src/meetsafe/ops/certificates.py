@@ -1,4 +1,4 @@
-"""What counts under Gaussian noise prove about nearby images. See docs/threat-model.md."""
+"""The statistics of certification by randomised smoothing. See docs/threat-model.md."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,11 @@ class Vote:
     required: int
 
     def safe_share(self, deviations: float, chance: float) -> float:
-        """If no more than this share of an image's copies is accepted, then every image within so
-        many of the noise's deviations passes with at most this chance."""
+        """Return the largest share of accepted noisy copies that still certifies an image.
+
+        If no more than this share of an image's copies is accepted, then any image within
+        `deviations` standard deviations of the noise passes with probability at most `chance`.
+        """
         from scipy.special import betaincinv, ndtr, ndtri
 
         nearby = betaincinv(self.required, self.draws - self.required + 1, chance)
@@ -22,7 +25,10 @@ class Vote:
 
 
 def most_hits(samples: int, share: float, risk: float) -> int:
-    """The highest count that shows the true share to be at most this, but for a `risk`; or -1."""
+    """Return the most hits in `samples` trials that prove a true rate of at most `share`.
+
+    The proof is wrong with probability at most `risk`. The result is -1 if no count is low enough.
+    """
     from scipy.special import bdtr
 
     return int((bdtr(np.arange(samples), samples, share) <= risk).sum()) - 1

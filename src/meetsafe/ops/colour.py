@@ -19,7 +19,7 @@ TINY = 1e-12
 
 
 def rgb_to_lab(images: Tensor) -> Tensor:
-    """sRGB in [0, 1] to L*, a* and b*, along axis 1."""
+    """Convert sRGB in [0, 1] to L*, a* and b*. The channels are on axis 1."""
     curved = ((images.clamp(min=0.04045) + 0.055) / 1.055) ** 2.4
     linear = curved.where(images > 0.04045, images / 12.92)
     matrix = constant(images, SRGB_TO_XYZ) / constant(images, D65_WHITE)[:, None]
@@ -43,7 +43,7 @@ def _saturation(chroma: Tensor) -> Tensor:
 
 
 def ciede2000_squared(first: Tensor, second: Tensor) -> Tensor:
-    """The squared difference between two sets of Lab colours, whose axis 1 is dropped."""
+    """Return the squared difference between Lab colours, which have their channels on axis 1."""
     (light1, a1, b1), (light2, a2, b2) = first.unbind(1), second.unbind(1)
     stretch = 1.5 - _saturation((_chroma(a1, b1) + _chroma(a2, b2)) / 2) / 2
     chroma1, chroma2 = _chroma(stretch * a1, b1), _chroma(stretch * a2, b2)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def p_values(scores: Tensor, sorted_clean: Tensor) -> Tensor:
-    """(1 + #{clean >= score}) / (n + 1), in float64 so that it compares exactly with a rate."""
+    """Return (1 + #{clean >= score}) / (n + 1), in float64 to compare exactly with a rate."""
     count = len(sorted_clean)
     if torch.compiler.is_exporting():  # ONNX has no binary search.
         at_least = (sorted_clean >= scores[:, None]).sum(1)
@@ -15,19 +15,19 @@ def p_values(scores: Tensor, sorted_clean: Tensor) -> Tensor:
 
 
 def alarm_ranks(rate: float, count: int) -> int:
-    """How many of the count + 1 possible p-values are at most `rate`."""
+    """Return how many of the count + 1 possible p-values are at most `rate`."""
     ranks = round(rate * (count + 1))
     return ranks if ranks / (count + 1) <= rate else ranks - 1
 
 
 def images_needed(rate: float) -> int:
-    """The fewest calibration images with which anything can be flagged at `rate`."""
+    """Return the fewest calibration images with which anything can be flagged at `rate`."""
     count = max(1, round(1 / rate) - 1)
     return count if alarm_ranks(rate, count) else count + 1
 
 
 def rate_interval(rate: float, count: int) -> tuple[float, float]:
-    """The 95% interval of the true false-alarm rate, which is Beta(k, n + 1 - k) (Vovk 2012)."""
+    """Return the 95% interval of the true false-alarm rate, from Beta(k, n + 1 - k) (Vovk 2012)."""
     from scipy.special import betaincinv
 
     ranks = alarm_ranks(rate, count)

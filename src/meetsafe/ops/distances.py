@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def coordinate(first: Tensor, second: Tensor) -> Tensor:
-    """The mean absolute difference. Unlike the others, it knows which coordinate is which."""
+    """Return the mean absolute difference. Only this distance depends on the coordinates' order."""
     return torch.cdist(first, second, p=1) / first.shape[-1]
 
 
@@ -19,7 +19,7 @@ def wasserstein(first: Tensor, second: Tensor) -> Tensor:
 
 
 def energy(first: Tensor, second: Tensor) -> Tensor:
-    """sqrt(2 E|X - Y| - E|X - X'| - E|Y - Y'|), in float64 because the terms nearly cancel."""
+    """Return sqrt(2 E|X - Y| - E|X - X'| - E|Y - Y'|), in float64 as the terms nearly cancel."""
     first, second = first.double().sort().values, second.double().sort().values
     length = first.shape[-1]
     points = first.flatten(-2)[..., None, :].expand(*second.shape[:-1], -1).contiguous()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def gradient_of(values: Tensor, leaf: Tensor, *, keep_graph: bool = False) -> Tensor:
-    """Each image's gradient of its own value. The weights get none."""
+    """Return the gradient of each image's value with respect to `leaf`, with 0 in place of NaN."""
     if not values.requires_grad:
         return torch.zeros_like(leaf)
     (gradient,) = torch.autograd.grad(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# Channels-last input makes each call convert the weights, which fewer images do not repay.
+# Channels-last input makes each call convert the weights, so smaller batches gain nothing.
 CHANNELS_LAST_BATCH = 4
 
 

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-# The share of a class's height above the field that `supports` takes off its margin.
+# `supports` subtracts this share of a logit's distance above the mean of this many top logits.
 DISCOUNT, FIELD = 0.3, 10
 
 
 def margin(logits: Tensor, classes: Tensor) -> Tensor:
-    """How far each row's given class leads the best other one; negative when it trails."""
+    """Return the given class's logit minus the highest other logit, for each row."""
     column = classes[:, None]
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
 
 
 def supports(logits: Tensor, discount: float = DISCOUNT) -> Tensor:
-    """Every class's margin, less a share of its height above the mean of the leading logits.
+    """Return each class's margin, minus a share of its distance above the mean top logit.
 
     A robust model is unsure of a hard clean image among many classes, but of an attacked one
     between two: the true class and the attacker's. The discount tells these apart.

@@ -11,14 +11,17 @@ MAX_ITERATIONS = 500
 
 
 class Gaussians(NamedTuple):
-    """Shaped (K), (K, D) and (K, D, D); or each with a first axis, for a mixture a point."""
+    """A mixture of K Gaussians in D dimensions, with fields shaped (K), (K, D) and (K, D, D).
+
+    With an extra first axis on each field, every point has a mixture of its own.
+    """
 
     log_weights: Tensor
     means: Tensor
     precision_roots: Tensor
 
     def negative_log_density(self, points: Tensor) -> Tensor:
-        """The negative log-density of (N, D) points."""
+        """Return the negative log-density of (N, D) points."""
         offsets = (points[:, None] - self.means)[:, :, None]
         distances = (offsets @ self.precision_roots).square().sum((2, 3))
         log_scales = self.precision_roots.diagonal(dim1=-2, dim2=-1).log().sum(-1)
@@ -27,7 +30,7 @@ class Gaussians(NamedTuple):
 
 
 def fit_gaussians(points: Tensor, components: int, seed: int, ridge: float = 1e-6) -> Gaussians:
-    """Means start from k-means, and the rest at random. Few points get fewer components."""
+    """Fit a mixture whose means start from k-means. With few points it has fewer components."""
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture

@@ -10,14 +10,14 @@ DUPLICATE_REACH, MAX_DIMENSION = 1e-6, 1000
 
 
 def squared_distances(queries: Tensor, references: Tensor) -> Tensor:
-    """Between all pairs. Unlike `cdist`'s, the gradient is finite where two points meet."""
+    """Return all pairwise squared distances. Unlike `cdist`, this has a finite gradient at 0."""
     lengths = queries.square().sum(1, keepdim=True) + references.square().sum(1)
     return torch.addmm(lengths, queries, references.T, alpha=-2).relu()
 
 
 @torch.no_grad()
 def _shortlist(queries: Tensor, references: Tensor, k: int) -> Tensor:
-    """The rows of each query's k nearest references, as float32 sees it."""
+    """Return the indices of each query's k nearest references, computed in float32."""
     if torch.compiler.is_exporting():  # Blocks would fix the batch size.
         return squared_distances(queries.float(), references.float()).topk(k, largest=False).indices
     groups = max(k, -(-len(references) // GROUP))
@@ -42,29 +42,29 @@ def _shortlist(queries: Tensor, references: Tensor, k: int) -> Tensor:
 
 
 def nearest(queries: Tensor, references: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Distances to each query's k nearest references, and their rows, nearest first.
+    """Return distances to each query's k nearest references, and their rows, nearest first.
 
     Gradients flow through the distances to the neighbours found.
     """
-    # One spare lets the inputs' own precision settle a near tie for last place.
+    # One extra candidate lets a near tie for last place be decided in the inputs' own precision.
     rows = _shortlist(queries, references, min(k + 1, len(references)))
     distances, order = (queries[:, None] - F.embedding(rows, references)).norm(dim=2).sort(1)
     return distances[:, :k], rows.gather(1, order[:, :k])
 
 
 def k_distances(references: Tensor, k: int) -> Tensor:
-    """Each reference's distance to its k-th nearest other reference."""
+    """Return each reference's distance to its k-th nearest other reference."""
     return nearest(references, references, k + 1)[0].amax(1)
 
 
 def mean_reachability(queries: Tensor, references: Tensor, k_distance: Tensor, k: int) -> Tensor:
-    """1 / LRD: equations 2 and 3 of Stenhuis et al. (2025)."""
+    """Return 1 / LRD, as in equations 2 and 3 of Stenhuis et al. (2025)."""
     distances, rows = nearest(queries, references, k)
     return torch.maximum(distances, k_distance[rows]).mean(1)
 
 
 def reference_densities(references: Tensor, k_distance: Tensor, k: int) -> Tensor:
-    """Each reference's LRD among the others."""
+    """Return each reference's LRD among the other references."""
     distances, rows = (part[:, 1:] for part in nearest(references, references, k + 1))
     return 1 / (torch.maximum(distances, k_distance[rows]).mean(1) + DUPLICATE_REACH)
 
@@ -72,7 +72,7 @@ def reference_densities(references: Tensor, k_distance: Tensor, k: int) -> Tenso
 def outlier_factor(
     queries: Tensor, references: Tensor, k_distance: Tensor, densities: Tensor, k: int
 ) -> Tensor:
-    """LOF (Breunig et al. 2000): the neighbours' mean density over the query's own."""
+    """Return the neighbours' mean density over the query's own (LOF; Breunig et al. 2000)."""
     distances, rows = nearest(queries, references, k)
     reach = torch.maximum(distances, k_distance[rows]).mean(1) + DUPLICATE_REACH
     return densities[rows].mean(1) * reach
@@ -81,7 +81,7 @@ def outlier_factor(
 def intrinsic_dimension(
     queries: Tensor, references: Tensor, k: int, at_ties: float = 0.0
 ) -> Tensor:
-    """The maximum-likelihood estimate of LID (Ma et al. 2018).
+    """Return the maximum-likelihood estimate of LID (Ma et al. 2018).
 
     A query that coincides with all its neighbours gets `at_ties`: a single point has dimension 0.
     """

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Variance this far below the samples' mean squared length is rounding.
+# A variance below this share of the samples' mean squared length is only rounding error.
 ZERO_VARIANCE = 1e-12
 
 
 class Principal(NamedTuple):
-    """Directions of non-zero variance, one a row, from the lowest variance up."""
+    """The directions with non-zero variance, as rows sorted from the lowest variance up."""
 
     mean: Tensor
     variances: Tensor
@@ -39,6 +39,6 @@ def principal_directions(batches: Iterable[Tensor], *, centred: bool = True) -> 
 
 
 def patches(images: Tensor, size: tuple[int, int], stride: tuple[int, int]) -> Tensor:
-    """Windows of the images as rows, each flattened from (C, height, width)."""
+    """Return the patches of the images as rows, each flattened from (C, height, width)."""
     windows = images.unfold(2, size[0], stride[0]).unfold(3, size[1], stride[1])
     return windows.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(0, 2)

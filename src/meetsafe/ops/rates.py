@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Rate(TypedDict):
-    """With no cases, the value and its bounds are None."""
+    """A proportion with its 95% interval. If `total` is 0, the value and its bounds are None."""
 
     count: int
     total: int
@@ -16,7 +16,7 @@ class Rate(TypedDict):
 
 
 def rate(hits: Tensor) -> Rate:
-    """The share of True, with its Clopper-Pearson interval."""
+    """Return the share of entries that are True, with its Clopper-Pearson interval."""
     from scipy.special import betaincinv
 
     count, total = int(hits.sum()), len(hits)

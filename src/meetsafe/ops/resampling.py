@@ -9,7 +9,7 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 def resampled(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """The images as (N, *shape). Grey is repeated, and colour becomes ITU-R 601 luma."""
+    """Resize the images to (N, *shape). Grey is repeated, and colour becomes ITU-R 601 luma."""
     if (images.shape[1], shape[0]) == (3, 1):
         images = (images * constant(images, LUMA).view(3, 1, 1)).sum(1, keepdim=True)
     if images.shape[2:] != shape[1:]:

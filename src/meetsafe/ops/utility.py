@@ -8,13 +8,13 @@ CONSTANT_SPREAD = 1e-5
 
 
 def layer_utility(clean_mean: Tensor, attacked_mean: Tensor) -> float:
-    """The shift of a layer's mean output, relative to its clean length."""
+    """Return the shift of a layer's mean output, relative to its clean length."""
     length = clean_mean.double().norm()
     return float((attacked_mean - clean_mean).double().norm() / length) if length > 0 else 0.0
 
 
 def unit_utility(clean: Tensor, attacked: Tensor) -> Tensor:
-    """Each column's mean absolute change in clean standard deviations; NaN if it is constant."""
+    """Return each column's mean absolute change in clean standard deviations; NaN if constant."""
     clean = clean.double()
     spread = clean.std(0)
     varies = spread > CONSTANT_SPREAD * clean.abs().mean(0)
@@ -22,7 +22,7 @@ def unit_utility(clean: Tensor, attacked: Tensor) -> Tensor:
 
 
 def best_units(clean: Tensor, attacked: Tensor, count: int) -> Tensor:
-    """The columns with the highest utility, best first. Constant ones are never chosen."""
+    """Return the columns with the highest utility, best first. Constant ones are never chosen."""
     utility = unit_utility(clean, attacked)
     usable = int(utility.isfinite().sum())
     return utility.nan_to_num(nan=-1.0).topk(min(count, usable)).indices

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 
 def warp_matrices(degrees: Tensor, zoom: Tensor, shift: Tensor, mirrored: Tensor) -> Tensor:
-    """Matrices shaped (..., 2, 3) that lead from a place in a warped image to its source.
+    """Return matrices shaped (..., 2, 3) that map a position in a warped image to its source.
 
     The image is mirrored, enlarged by `zoom`, turned anticlockwise, and moved right and down by
     `shift`, which is shaped (..., 2). Places are in pixels from the centre.
@@ -20,7 +20,7 @@ def warp_matrices(degrees: Tensor, zoom: Tensor, shift: Tensor, mirrored: Tensor
 
 
 def source_grid(matrices: Tensor, source: torch.Size, result: torch.Size) -> Tensor:
-    """Where each pixel of the result comes from. The source spans -1 to 1 in both directions."""
+    """Return the source position of each pixel of the result, from -1 to 1 on both axes."""
     down, across = (torch.arange(n, device=matrices.device) - (n - 1) / 2 for n in result[-2:])
     planes = [
         (row[:, 0] * across + row[:, 2]) + row[:, 1] * down[:, None]
@@ -31,13 +31,13 @@ def source_grid(matrices: Tensor, source: torch.Size, result: torch.Size) -> Ten
 
 
 def warped(images: Tensor, matrices: Tensor, padding: str) -> Tensor:
-    """Each image under its own matrix. `padding` is "zeros", "border" or "reflection"."""
+    """Warp each image by its own matrix. `padding` is "zeros", "border" or "reflection"."""
     grid = source_grid(matrices, images.shape, images.shape)
     return F.grid_sample(images, grid, padding_mode=padding, align_corners=False)
 
 
 def pasted(images: Tensor, patch: Tensor, matrices: Tensor) -> Tensor:
-    """The images with one patch, shaped (1, C, h, w), laid over each under its own matrix."""
+    """Paste one patch, shaped (1, C, h, w), onto each image, warped by that image's matrix."""
     grid = source_grid(matrices, patch.shape, images.shape)
     patches = patch.expand(len(images), -1, -1, -1)
     patches = F.grid_sample(patches, grid, padding_mode="border", align_corners=False)
@@ -46,7 +46,7 @@ def pasted(images: Tensor, patch: Tensor, matrices: Tensor) -> Tensor:
 
 
 def blurred(images: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur of `sigma` pixels, cut off at three deviations. Edges are repeated."""
+    """Apply a Gaussian blur of `sigma` pixels, cut off at 3 sigma. Edges are repeated."""
     if sigma == 0:
         return images
     radius, channels = math.ceil(3 * sigma), images.shape[1]

@@ -12,7 +12,7 @@ SHOWN_IN_LISTS = 5
 
 
 class MeetSafeWarning(UserWarning):
-    """Something about the input that does not stop the work but may change how to read it."""
+    """A problem with the input that does not stop the work, but may affect the result."""
 
 
 def warn(message: str) -> None:
@@ -20,20 +20,20 @@ def warn(message: str) -> None:
 
 
 def short_list(items: Iterable[object]) -> str:
-    """The first few items, and how many more there are."""
+    """List the first few items, and say how many more there are."""
     words = [str(item) for item in items]
     hidden = len(words) - SHOWN_IN_LISTS
     return ", ".join(words[:SHOWN_IN_LISTS]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Return the start of another library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import into advice."""
+    """Turn an ImportError into a ValueError that names the extra to install."""
     try:
         yield
     except ImportError as error:
@@ -49,5 +49,5 @@ progress_display: ContextVar[ProgressDisplay] = ContextVar("progress", default=n
 
 
 def progress(description: str, total: int | None) -> AbstractContextManager[Advance]:
-    """A bar on the installed display, if any. Call what it yields with each amount done."""
+    """Show a progress bar if a display is set. Call the yielded function with each amount done."""
     return progress_display.get()(description, total)

@@ -11,7 +11,7 @@ Made = TypeVar("Made")
 
 
 def _unmet_requirement(default: object, value: Any, may_be_zero: bool) -> str | None:
-    """What an option with this default must be, or None if the value is acceptable."""
+    """Return what an option with this default must be, or None if the value is acceptable."""
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
     if isinstance(default, int):
@@ -76,7 +76,7 @@ class Registry(MutableMapping[str, Callable[..., Made]]):
         list(self.values())
 
     def options(self, name: str) -> Mapping[str, inspect.Parameter]:
-        """The options that an entry takes. An unknown name raises ValueError."""
+        """Return the options that an entry takes. An unknown name raises ValueError."""
         if name not in self:
             raise ValueError(f"unknown {self.what} {name!r}; choose from {', '.join(self)}")
         return inspect.signature(self[name]).parameters

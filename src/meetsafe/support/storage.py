@@ -79,7 +79,7 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def kind_of(path: PathLike) -> str | None:
-    """The kind of a safetensors file of ours, "" for another's, and None for anything else."""
+    """Return the kind of our safetensors file, "" for a foreign one, and None for other files."""
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
         return None
     try:
@@ -162,7 +162,7 @@ def write_file(
 
 
 def read_file(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, Tensor]]:
-    """The header and tensors of a file of this kind, in this format version or an older one."""
+    """Read the header and tensors of a file of this kind, in this format or an older one."""
     if not Path(path).is_file():
         raise ValueError(f"{path}: no such file; expected a {kind} file")
     if Path(path).stat().st_size == 0:

@@ -11,7 +11,7 @@ from meetsafe.models.architectures import BODIES
 from meetsafe.support.choices import OPTIMISERS, REGIMES, SPACES
 from meetsafe.support.registry import check_choice
 
-# Ávila (2025) uses Adam, and states no schedule.
+# Ávila et al. (2025) use Adam, and state no schedule.
 BAYESIAN: dict[str, Any] = {
     "epochs": 30,
     "batch_size": 64,
@@ -79,6 +79,6 @@ class Recipe:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
 
     def rate_at(self, progress: float) -> float:
-        """The learning rate as `progress` goes from 0 to 1: a linear warm-up times a cosine."""
+        """Return the learning rate at `progress` from 0 to 1: a linear warm-up times a cosine."""
         rising = min(1.0, progress / self.warmup) if self.warmup else 1.0
         return self.learning_rate * rising * (1 + math.cos(math.pi * progress)) / 2

@@ -33,7 +33,7 @@ class Loss(nn.Module):
 
 @torch.enable_grad()
 def loss_gradient(network: Callable[[Tensor], Tensor], labels: Tensor, images: Tensor) -> Tensor:
-    """The gradient of each image's cross-entropy with respect to its pixels."""
+    """Return the gradient of each image's cross-entropy with respect to its pixels."""
     leaf = images.detach().requires_grad_()
     return gradient_of(F.cross_entropy(network(leaf).float(), labels, reduction="none"), leaf)
 

@@ -25,7 +25,7 @@ from meetsafe.training.recipe import Recipe
 def starting_point(
     examples: Examples, recipe: Recipe, path: Path, team: Team, base: Classifier | None
 ) -> tuple[Checkpoint, nn.Module]:
-    """The checkpoint that a `train` job goes on from, and a network with its weights."""
+    """Return the checkpoint that a `train` job goes on from, and a network with its weights."""
     job = job_identity(
         torch.stack([examples.hashes, examples.labels]),
         examples.geometry,
@@ -78,7 +78,7 @@ def first_checkpoint(
 def untrained(
     examples: Examples, architecture: str, width: float, seed: int, reverse: bool = False
 ) -> Model:
-    """A new network that normalises its input by the examples' mean and deviation."""
+    """Return a new network that normalises its input by the examples' mean and deviation."""
     sizes = examples.geometry.channels, examples.classes.count
     blueprint = Blueprint(architecture, width, *sizes, reverse)
     with seeded(seed):

@@ -41,7 +41,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def inputs(self, images: Tensor, labels: Tensor, done: float) -> tuple[Tensor, Tensor]:
-        """The images and targets that the loss gets for a batch. Any attack happens here."""
+        """Return the images and targets that the loss gets for a batch. Any attack happens here."""
 
     def after_step(self, images: Tensor, labels: Tensor, step: int, done: float) -> None:  # noqa: B027
         """Called after each update, for a trainer that monitors its network."""
@@ -63,7 +63,7 @@ class Trainer(ABC):
         return all(weight.isfinite().all() for weight in self.network.parameters())
 
     def state(self, done: float) -> dict[str, Tensor]:
-        """What resuming needs beside the weights. Subclasses may add names that have no dot."""
+        """Return what resuming needs beside the weights. Subclasses may add names without a dot."""
         return {
             f"{name}.{part}": value
             for name, weight in self.network.named_parameters()

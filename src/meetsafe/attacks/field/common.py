@@ -34,7 +34,7 @@ class OwnBudget(Attack):
 
     @abstractmethod
     def describe(self) -> str:
-        """The attack's budget in words, for a report."""
+        """Return the attack's budget in words, for a report."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def uniform(task: Task, *shape: int) -> Tensor:
 def random_warps(
     task: Task, count: int, degrees: float, shift: float, scale: float = 0.0, mirror: bool = False
 ) -> Tensor:
-    """`count` warp matrices for each image. `shift` and `scale` are shares of the image's size."""
+    """Draw `count` warp matrices for each image. `shift` and `scale` are shares of its size."""
     turn, zoom, right, down, side = uniform(task, 5, count, len(task))
     height, width = task.clean.shape[2:]
     moves = shift * torch.stack([right * width, down * height], -1)
@@ -70,14 +70,14 @@ def random_warps(
 
 
 def gain(task: Task, response: Response) -> Tensor:
-    """The logit margin by which the model is fooled. On a guard, its alarms count too."""
+    """Return the logit margin by which the model is fooled. On a guard, its alarms count too."""
     return task.goal.gain(response) if task.guarded else task.goal.margin(response.logits)
 
 
 def gradient_through(
     task: Task, view: Callable[[Tensor], Tensor], point: Tensor, most: float = math.inf
 ) -> Tensor:
-    """The gradient at `point` of the gain of the images `view(point)`, each capped at `most`."""
+    """Return the gradient at `point` of the gains of `view(point)`, each capped at `most`."""
     with torch.enable_grad():
         leaf = point.detach().requires_grad_()
         return gradient_of(gain(task, task.respond(view(leaf))).clamp(max=most), leaf)
@@ -89,7 +89,7 @@ def normalised(gradient: Tensor) -> Tensor:
 
 
 def added(clean: Tensor, change: Tensor) -> Tensor:
-    """The sum, clipped to [0, 1]. A clipped pixel keeps its gradient, so that it can come back."""
+    """Add and clip to [0, 1]. A clipped pixel keeps its gradient, so that it can come back."""
     total = clean + change
     return straight_through(total.detach().clamp(0, 1), total)
 
@@ -102,7 +102,7 @@ def ascend_change(
     step_size: float,
     momentum: float,
 ) -> Tensor:
-    """`projected_ascent` for a change that belongs to no one image, starting from `zero`."""
+    """Run `projected_ascent` on a change that all the images share, starting from `zero`."""
     # That loop keeps its point in [0, 1], so it is given half the change, about mid-grey.
     point = projected_ascent(
         lambda point: gradient_at(2 * point - 1),

@@ -26,7 +26,7 @@ from meetsafe.ops.warps import pasted, warp_matrices
 
 
 def patch_side(task: Task, area: float) -> int:
-    """The side of the largest square that covers at most this share of an image."""
+    """Return the side of the largest square that covers at most this share of an image."""
     height, width = task.clean.shape[2:]
     if (side := min(math.isqrt(int(area * height * width)), height, width)) == 0:
         raise ValueError(f"an area of {area:g} is under one pixel of these images; raise it")
@@ -34,7 +34,7 @@ def patch_side(task: Task, area: float) -> int:
 
 
 def placed_at_random(task: Task, patch: Tensor, degrees: float, shrink: float) -> Tensor:
-    """The task's images, each with the patch turned, shrunk and moved to somewhere inside it."""
+    """Paste the patch onto each of the task's images at a random angle, scale and position."""
     turn, size, right, down = uniform(task, 4, len(task))
     angle, zoom = (degrees * turn).deg2rad(), 1 - shrink * size.abs()
     extent = zoom * patch.shape[3] * (angle.cos().abs() + angle.sin().abs())
@@ -87,7 +87,7 @@ class Patch(OwnBudget):
 
 
 def _random_span(task: Task, side: int, length: int) -> Tensor:
-    """For each image, a mask of `side` neighbouring places out of `length`."""
+    """Return a mask for each image, of `side` neighbouring positions out of `length`."""
     starts = torch.randint(length - side + 1, (len(task), 1), generator=task.generator)
     places = torch.arange(length) - starts
     return ((places >= 0) & (places < side)).to(task.clean.device)

@@ -1,1 +1,1 @@
-"""Heads: the signals of an image in, one score out."""
+"""Heads, which turn the signal values of an image into one score."""

@@ -43,17 +43,45 @@ class Head(Part):
     overfits = True
 
     def fit(self, samples: Samples) -> None:
+        """Learn from signal values, and store the result in the tensors named in `fitted`.
+
+        Args:
+            samples: The values of clean images, and functions that measure attacked and noisy ones.
+        """
         raise NotImplementedError
 
     def forward(self, values: Tensor) -> Tensor:
+        """Compute the alarms, differentiably.
+
+        Args:
+            values: Float64 signal values, shaped (N, columns).
+
+        Returns:
+            The alarms, shaped (N, alarms). Higher is more suspicious.
+        """
         raise NotImplementedError
 
     def most_unusual(self, values: Tensor, alarm: Tensor) -> Tensor:
-        """Return the column that does most to raise each image's given alarm."""
+        """Find the signal that explains an alarm.
+
+        Args:
+            values: Signal values, shaped (N, columns).
+            alarm: The index of one alarm for each image.
+
+        Returns:
+            For each image, the index of the column that does most to raise that alarm.
+        """
         raise NotImplementedError
 
     def alarm_groups(self, names: Sequence[str]) -> list[list[str]]:
-        """Given the name of each column, return the names that each alarm is made of."""
+        """Say which signals each alarm is made of. By default, one alarm uses them all.
+
+        Args:
+            names: The name of each column.
+
+        Returns:
+            A list of names for each alarm, in the order in which `forward` gives the alarms.
+        """
         return [list(dict.fromkeys(names))]
 
 

@@ -18,7 +18,7 @@ class KernelSvm(StandardisingHead):
     def learn(self, points: Tensor, is_attacked: Tensor, seed: int) -> None:
         from sklearn.svm import SVC
 
-        # scikit-learn's "scale", worked out here since it does not publish the result.
+        # This is scikit-learn's gamma="scale", whose value it does not expose.
         self.gamma = 1 / (points.shape[1] * points.var(correction=0).clamp(min=1e-12))
         found = SVC(gamma=float(self.gamma)).fit(points.cpu().numpy(), is_attacked.numpy())
         self.supports = points.new_tensor(found.support_vectors_)

@@ -8,7 +8,11 @@ from meetsafe.detection.heads.base import StandardisingHead
 
 
 class Logistic(StandardisingHead):
-    """The log-odds of logistic regression."""
+    """Scores an image by the log-odds that it is attacked, from logistic regression.
+
+    It is trained on the standardised values of clean images and of their FGSM versions. It takes no
+    arguments, and gives one alarm.
+    """
 
     kind = "logistic"
     fitted = (*StandardisingHead.fitted, "weights", "bias")

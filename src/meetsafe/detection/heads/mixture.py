@@ -7,7 +7,13 @@ from meetsafe.ops.mixtures import Gaussians, fit_gaussians
 
 
 class Mixture(StandardisingHead):
-    """The negative log-density of standardised values: equation 6."""
+    """Scores an image by its negative log-density under a Gaussian mixture of clean values.
+
+    The values are standardised first. This is equation 6 of Stenhuis et al. (2025).
+
+    Args:
+        components: The number of Gaussians. Fewer are used if there are under 10 images for each.
+    """
 
     kind = "mixture"
     settings = ("components",)

@@ -9,15 +9,15 @@ from meetsafe.detection.heads.base import Head, Samples
 from meetsafe.ops.devices import constant
 
 TAIL = (0.8, 0.98)
-# A noise-tolerant column counts up to the first level. It counts again only beyond the level that
-# the second share of noisy images stay under.
+# A noise-tolerant column rises up to the scaled value COUNTED. It then stays flat until it passes
+# the NOISY_SHARE quantile of noisy images.
 COUNTED, NOISY_SHARE = 0.2, 0.95
 
 
 def tail_scale(values: Tensor) -> tuple[Tensor, Tensor]:
     """Return each column's 80th percentile, and the distance from there to its 98th."""
     zero, one = values.quantile(values.new_tensor(TAIL), dim=0)
-    # A column whose tail is flat has no scale there, so its whole range stands in.
+    # If the two percentiles are equal, the column's whole range is used as its scale.
     span = values.amax(0) - values.amin(0)
     return zero, torch.where(one > zero, one - zero, torch.where(span > 0, span, 1.0))
 
@@ -88,6 +88,6 @@ class TailMaximum(Head):
         columns = (values - self.zero) / self.unit
         if not self.noise_tolerant:
             return columns
-        # The flat part must tie to the last bit, in ONNX too, which rounds plain numbers.
+        # The flat part must be exactly constant. ONNX would round a plain number to float32.
         counted = constant(columns, (COUNTED,))
         return columns.minimum(counted) + (columns - counted - self.flat_width).relu()

@@ -1,1 +1,1 @@
-"""Signals: images and a trace in, numbers out. Higher is always more suspicious."""
+"""Signals, which measure an image and the model's response. Higher is more suspicious."""

@@ -48,14 +48,34 @@ class Signal(Part):
         return self
 
     def fit(self, fitting: FittingSet, /) -> None:
-        """Learn from clean images. Gradients are off."""
+        """Learn from clean images. Gradients are off.
+
+        Args:
+            fitting: The classifier and the clean images.
+        """
 
     def views(self, images: Tensor) -> Sequence[Tensor]:
-        """Return the changed copies of the images whose logits the signal needs."""
+        """Make the changed copies of the images whose logits the signal needs.
+
+        Args:
+            images: Floats in [0, 1], shaped (N, C, H, W).
+
+        Returns:
+            One batch for each view. By default there are none.
+        """
         return ()
 
     def view_logits(self, images: Tensor, trace: Trace, classifier: Classifier) -> Sequence[Tensor]:
-        """Return the logits of each of `views`, from the trace if they shared its pass."""
+        """Get the logits of the views, reusing those in the trace if it has them.
+
+        Args:
+            images: The images that `forward` was given.
+            trace: The model's pass over these images.
+            classifier: The model, which is run on any view that the trace lacks.
+
+        Returns:
+            Logits shaped (N, classes) for each batch that `views` gives.
+        """
         return trace.views.get(self) or [classifier(view) for view in self.views(images)]
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:

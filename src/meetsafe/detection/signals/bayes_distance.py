@@ -1,4 +1,4 @@
-"""Distance from an image's stochastic features to its class's clean ones (Ávila 2025)."""
+"""The distance from an image's random features to its class's clean ones (Ávila et al. 2025)."""
 
 import copy
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _feature(name: str, classifier: Classifier) -> Feature:
 
 
 class BayesDistance(Signal):
-    """A column for each of `features`. `detectors.bayes` has the settings' meanings and defaults.
+    """Gives one column for each of `features`. The `bayes` detector documents the settings.
 
     The Bayesian copy is made again from the model when needed, so no file holds its weights.
     """
@@ -77,7 +77,7 @@ class BayesDistance(Signal):
         self.distance, self.reduce = distance, reduce
         self.clean = nn.ModuleList(ClassReferences() for _ in features)
         self._phrase, self._guesses = key, False
-        # Shared with copies that guess the key.
+        # The copies that `redrawn` makes share this cache.
         self._plans: dict[object, Passes] = {}
 
     @property
@@ -108,7 +108,8 @@ class BayesDistance(Signal):
         plan = self._plan(classifier)
         self.taps, key = list(plan.taps), self._first_key(fitting)
         self.secret = torch.tensor(list(key.secret), dtype=torch.uint8, device=classifier.device)
-        # The paper's code gives a reference image half the passes, and more would not be kept.
+        # The paper's code gives a reference image half the passes. We run fewer if their results
+        # would exceed the number of references that are kept.
         kept = self.references * classifier.classes.count
         passes = max(1, min(self.passes // 2, -(-kept // len(fitting.images))))
         found = [
@@ -119,13 +120,13 @@ class BayesDistance(Signal):
             torch.cat(parts, parts[0].ndim // 2) for parts in zip(*found, strict=True)
         )
         for references, features in zip(self.per_feature, columns, strict=True):
-            # An image with no finite features is named when the head or calibration meets it.
+            # An image with non-finite features is reported later, by the head or calibration.
             usable = features.isfinite().all(2).all(0)
             sizes = classifier.classes.count, self.components, self.references
             references.fit(features[:, usable], labels[usable], *sizes)
 
     def read(self, images: Tensor, trace: Trace, classifier: Classifier) -> list[Tensor]:
-        """Each feature over the passes, as (passes, N, channels)."""
+        """Return each feature in every pass, shaped (passes, N, channels)."""
         key = Key.guessed() if self._guesses else Key(bytes(self.secret.tolist()))
         return self._plan(classifier).read(images, trace, key, self.passes)
 
@@ -139,7 +140,7 @@ class BayesDistance(Signal):
         return [each for each in self.clean if isinstance(each, ClassReferences)]
 
     def _first_key(self, fitting: FittingSet) -> Key:
-        """From the user's phrase, or else from the seed and images that no attacker should have."""
+        """Derive the key from the user's phrase, or else from the seed and the clean images."""
         if self._phrase:
             return Key.derived(self._phrase.encode())
         hashes = (image_hashes(batch).numpy().tobytes() for batch in fitting.images)

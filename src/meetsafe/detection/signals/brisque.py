@@ -10,7 +10,7 @@ from meetsafe.ops.brisque import FEATURES, brisque_features
 
 
 class Brisque(Signal):
-    """All 36 features, for a head to learn from."""
+    """Gives all 36 BRISQUE features, for a head to learn from."""
 
     kind = "brisque"
     names = ("brisque",)
@@ -24,7 +24,7 @@ class Brisque(Signal):
 
 
 class BrisqueReachability(Reachability):
-    """LRD with the features in place of hidden units."""
+    """Measures LRD on the BRISQUE features instead of hidden units."""
 
     kind = "lrd-brisque"
     names = ("lrd-brisque",)

@@ -47,7 +47,7 @@ class ClassMixtures(HiddenUnits):
         split = round(THRESHOLD_SHARE * len(points))
         found = fit_gaussians(points[split:], self.components, seed, RIDGE)
         threshold = found.negative_log_density(points[:split]).quantile(THRESHOLD_QUANTILE)
-        # Repeats with no weight bring every mixture to one size.
+        # Pad with components of zero weight, so that all mixtures have the same size.
         places = torch.arange(self.components, device=points.device)
         padded = Gaussians(*(part[places % len(part)] for part in found))
         log_weights = padded.log_weights.masked_fill(places >= len(found.means), -torch.inf)

@@ -10,15 +10,15 @@ from meetsafe.support.parts import Part
 REDUCTIONS = ("mean", "min", "median")
 # Classes with fewer clean images share one set of references.
 FEWEST_IMAGES = 5
-# Pairs of coordinates compared at once.
+# At most this many pairs of coordinates are compared at once.
 CHUNK_VALUES = 2_000_000
 
 
 class ClassReferences(Part):
-    """Centres features on their class, as one PCA a class would, but shares the directions.
+    """Holds clean feature vectors, centred on their class's mean and reduced by one shared PCA.
 
-    Shared directions need far fewer clean images. `groups` gives each class's row of `centres`
-    and `vectors`, and the first `counts` vectors of a row are real.
+    One PCA needs far fewer clean images than one for each class. `groups` gives each class's row of
+    `centres` and `vectors`. The first `counts` vectors of a row are real, and the rest are padding.
     """
 
     fitted = ("groups", "centres", "directions", "vectors", "counts")
@@ -31,7 +31,7 @@ class ClassReferences(Part):
     def fit(
         self, features: Tensor, labels: Tensor, classes: int, components: int, most: int
     ) -> None:
-        """`features` is (passes, N, channels). Each class keeps at most `most` vectors."""
+        """Keep at most `most` vectors of each class, from features shaped (passes, N, channels)."""
         own = labels.bincount(minlength=classes) >= FEWEST_IMAGES
         self.groups = own.cumsum(0) * own
         rows = [~own[labels], *(labels == each for each in own.nonzero()[:, 0])]
@@ -42,18 +42,18 @@ class ClassReferences(Part):
         self.directions = principal_directions(centred).directions.flip(0)[:components].float()
         if len(self.directions) == 0:
             raise ValueError("the chosen features are the same for every image; choose others")
-        # Pass by pass, so that the vectors kept come from as many images as possible.
+        # Vectors are taken one pass at a time, so that they come from as many images as possible.
         kept = [features[:, each].flatten(0, 1)[:most] for each in rows]
         reduced = [(v - c) @ self.directions.T for v, c in zip(kept, self.centres, strict=True)]
         self.vectors = torch.nn.utils.rnn.pad_sequence(reduced, batch_first=True)
         self.counts = labels.new_tensor([len(each) for each in kept])
 
     def reduced(self, features: Tensor, labels: Tensor) -> Tensor:
-        """(passes, N, channels) as (N, passes, components)."""
+        """Project features shaped (passes, N, channels) to (N, passes, components)."""
         return ((features - self.centres[self.groups[labels]]) @ self.directions.T).transpose(0, 1)
 
     def forward(self, features: Tensor, labels: Tensor, distance: str, reduce: str) -> Tensor:
-        """Each image's mean over its passes of their distance to its class's vectors."""
+        """Return each image's distance to its class's vectors, averaged over the passes."""
         reduced, groups = self.reduced(features, labels), self.groups[labels]
         chunk = max(1, CHUNK_VALUES // (len(features) * self.vectors[0].numel()))
         parts = [

@@ -9,12 +9,12 @@ from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.principal import principal_directions
 
 MAX_COMPONENTS, MAX_POSITIONS = 256, 64
-# Lesser components hold little but float32's rounding.
+# Components under this share of the largest variance are mostly rounding error.
 SMALLEST_VARIANCE = 1e-6
 
 
 class Extremes(OneLayer):
-    """The least and greatest value, over positions, of each standardised component of channels."""
+    """Gives the minimum and maximum over positions of each whitened principal component."""
 
     kind = "extremes"
     names = ("extremes",)
@@ -30,7 +30,7 @@ class Extremes(OneLayer):
         self.choose_layer(fitting)
         maps = (trace.features[self.chosen_layer] for _, trace in fitting.traces(self.layers))
         found = principal_directions(
-            # An odd stride does not keep to one column of an even-sized map.
+            # An odd stride samples every column of a feature map whose width is even.
             each[..., :: each.shape[2] // MAX_POSITIONS | 1].mT.flatten(0, 1)
             for each in maps
         )

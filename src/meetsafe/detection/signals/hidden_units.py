@@ -20,7 +20,7 @@ def layer_names(layers: Layers) -> list[str]:
 
 
 def layer_utilities(fitting: FittingSet, layers: Sequence[str]) -> dict[str, float]:
-    """Equation 5 for each layer. Its ratio is the same for sums as for means."""
+    """Return each layer's utility (equation 5). Sums give the same ratio as means would."""
     sums = [dict.fromkeys(layers, torch.zeros(())) for _ in range(2)]
     for pair in fitting.pairs:
         for totals, images in zip(sums, pair, strict=True):
@@ -30,7 +30,11 @@ def layer_utilities(fitting: FittingSet, layers: Sequence[str]) -> dict[str, flo
 
 
 class OneLayer(Signal):
-    """A signal on the `layer` named, or the best of several; by default, of the model's blocks."""
+    """A signal that reads one layer.
+
+    If `layer` names several, the one that FGSM moves most is chosen. If it names none, the choice
+    is among the model's blocks.
+    """
 
     settings: ClassVar[tuple[str, ...]] = ("layer",)
     learned: ClassVar[tuple[str, ...]] = ("chosen_layer",)
@@ -51,7 +55,7 @@ class OneLayer(Signal):
 
 
 class HiddenUnits(OneLayer):
-    """A signal on the best `units` of a random `pool` from one layer, standardised.
+    """A signal that reads the `units` units that FGSM moves most, out of a random `pool`.
 
     A unit is one activation, or with `pooled` one channel's mean over all positions.
     """
@@ -70,7 +74,7 @@ class HiddenUnits(OneLayer):
         self.units, self.pool, self.pooled = units, pool, pooled
 
     def choose_units(self, fitting: FittingSet) -> tuple[Tensor, Tensor]:
-        """Fit the choice; return the images' standardised units and predicted classes."""
+        """Choose the units, and return their standardised values and the predicted classes."""
         classifier = fitting.classifier
         self.choose_layer(fitting)
 

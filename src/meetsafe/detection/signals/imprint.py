@@ -1,4 +1,4 @@
-"""The mark that a model's own gradients leave on an image."""
+"""Noise in an image that has the pattern of the model's own gradients."""
 
 import math
 from collections.abc import Iterator
@@ -16,14 +16,15 @@ from meetsafe.ops.principal import Principal
 
 PATCH, PATCH_VALUES, FILTERS = 12, 432, 4
 GRADIENT_PIXELS, FEWEST_GRADIENTS, MOST_GRADIENTS = 130_000, 8, 128
-# White noise, as a share of the gradients' variance. It decides if the model gives no gradients.
+# White noise with this share of the gradients' variance is added to them, so that the filters are
+# defined even if the model gives no gradients.
 WHITE = 0.1
-# On larger images the second view is enough. Guards of format 1 measure them with a stride.
+# Only guards stored in format 1 have filters for large images, which they apply with this stride.
 LARGE_STRIDE = 3
 
 
 def _gradients(fitting: FittingSet, count: int) -> Iterator[Tensor]:
-    """Of clean images' margins, each of length 1, or else 0."""
+    """Yield the gradients of clean images' margins, scaled to length 1 unless they are 0."""
     for batch in fitting.images[:count].tracked("Taking gradients"):
         leaf = batch.to(fitting.classifier.device).clone().requires_grad_()
         try:
@@ -36,10 +37,11 @@ def _gradients(fitting: FittingSet, count: int) -> Iterator[Tensor]:
 
 
 class Imprint(Noise):
-    """The noise floor along the directions where the model's gradients most outweigh clean patches.
+    """The noise floor in the directions where gradients are strongest relative to clean patches.
 
-    A least-norm attack follows those gradients, and puts little into the very quietest direction.
-    On large images it is always 0.
+    A least-norm attack follows the model's gradients, so it adds little in the direction that
+    `Noise` measures. On large images this signal is always 0, because the second view is enough
+    there.
     """
 
     kind = "imprint"

@@ -15,14 +15,14 @@ HELD_OUT_SHARE = 0.2
 
 
 def log_density(distances: Tensor, same_class: Tensor, bandwidth: float | Tensor) -> Tensor:
-    """The log of the mean kernel over each row's class, or over all if it has no member."""
+    """Return the log of the mean kernel over each row's class, or over all if that is empty."""
     counted = same_class | ~same_class.any(1, keepdim=True)
     kernels = (-distances / bandwidth**2).masked_fill(~counted, -torch.inf)
     return kernels.logsumexp(1) - counted.sum(1).double().log()
 
 
 class KernelDensity(HiddenUnits):
-    """Minus the log of the density, which would underflow. The bandwidth is the likeliest."""
+    """The negative log-density, with the bandwidth that makes held-out images most likely."""
 
     kind = "kernel-density"
     names = ("sparsity",)

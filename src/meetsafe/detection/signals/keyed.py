@@ -1,4 +1,4 @@
-"""Draws that follow from a secret key and the image, and from nothing else."""
+"""Random draws that depend only on a secret key and the image."""
 
 import hashlib
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ KEY_BYTES = 32
 
 @dataclass(frozen=True)
 class Key:
-    """Seeds two draws for each pass. An image's 8-bit pixels decide which of the two it meets.
+    """A secret that seeds two weight draws for each pass. An image's hash picks one of the two.
 
-    Draws of its very own would rule out batches, since a convolution draws weights for them all.
+    A separate draw for each image would prevent batching, because a convolution uses the same
+    weights for its whole batch.
     """
 
     secret: bytes
@@ -29,7 +30,7 @@ class Key:
 
     @classmethod
     def guessed(cls) -> Self:
-        """A new one from PyTorch's random state."""
+        """Return a random key, drawn from PyTorch's global generator."""
         return cls(bytes(torch.randint(256, (KEY_BYTES,)).tolist()))
 
     def generator(self, draw: int) -> torch.Generator:
@@ -37,7 +38,7 @@ class Key:
         return torch.Generator().manual_seed(int.from_bytes(seed, "little"))
 
     def picks(self, images: Tensor, passes: int) -> Tensor:
-        """The draw that each image meets in each pass, shaped (passes, N)."""
+        """Return the index of the draw that each image gets in each pass, shaped (passes, N)."""
         hashes = image_hashes(images.detach()).numpy()
         streams = b"".join(self._stream(b"pick" + each.tobytes(), passes) for each in hashes)
         coins = np.frombuffer(streams, np.uint8).reshape(len(images), passes).T & 1

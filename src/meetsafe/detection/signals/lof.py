@@ -9,7 +9,7 @@ from meetsafe.ops.neighbours import outlier_factor, reference_densities
 
 
 class OutlierFactor(Reachability):
-    """Unlike LRD, it compares an image's density with its neighbours' own."""
+    """The density of an image's neighbours, divided by its own."""
 
     kind = "lof"
     names = ("lof",)

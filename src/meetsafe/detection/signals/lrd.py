@@ -12,7 +12,10 @@ from meetsafe.ops.neighbours import k_distances, mean_reachability
 
 
 def draw_bags(features: int, bags: int, generator: torch.Generator) -> Tensor:
-    """Masks of half to all but one of the features (Lazarevic and Kumar 2005); one bag has all."""
+    """Draw a mask for each bag that keeps from half to all but one of the features.
+
+    This is feature bagging (Lazarevic and Kumar 2005). A single bag keeps all the features.
+    """
     if bags == 1 or features == 1:
         return torch.ones(1, features, dtype=torch.bool)
     sizes = torch.randint(features // 2, features, (bags, 1), generator=generator)

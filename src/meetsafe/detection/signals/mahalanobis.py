@@ -8,12 +8,13 @@ from meetsafe.detection.signals.base import Signal
 from meetsafe.models.classifier import Classifier, Trace
 from meetsafe.ops.neighbours import squared_distances
 
-# Shares of the mean variance added to the covariance: the larger when images are too few for it.
+# This share of the mean variance is added to the covariance. The larger share is used when there
+# are too few images to estimate it well.
 RIDGE, FEW_IMAGES_RIDGE = 1e-9, 0.1
 
 
 class Mahalanobis(Signal):
-    """Squared, with one covariance for all classes."""
+    """The squared distance to the nearest class mean, with one covariance for all classes."""
 
     kind = "mahalanobis"
     names = ("mahalanobis",)

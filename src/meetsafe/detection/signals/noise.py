@@ -1,4 +1,4 @@
-"""How quiet an image's quietest places are."""
+"""The level of noise in the flattest regions of an image."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,13 +14,15 @@ from meetsafe.ops.principal import Principal, patches, principal_directions
 from meetsafe.ops.squeezers import LEVELS
 
 PATCH = 4
-# In squared grey levels: about half the variance of 8-bit rounding. Less than this is silence.
+# This is added to every energy, so that smaller ones make no difference. It is in squared grey
+# levels, and is about half the variance of 8-bit rounding.
 SILENCE = 0.04
 SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
-# Images larger than this are photos.
+# Images whose shorter side is longer than this are treated as photos.
 LARGE_SIDE = 96
-# In log energy: white noise's highest frequency exceeds its middle ones by less than this, and
-# dithering's by 0.3 to 1. Each unit beyond it takes this much off the floor.
+# The log energy at the highest frequency exceeds that at a middle one by less than WHITE_EXCESS for
+# white noise, and by 0.3 to 1 for dithering. Any further excess, times DITHER_WEIGHT, is subtracted
+# from the floor.
 WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 0.08, 25.0, 3
 
 
@@ -33,11 +35,11 @@ def _dither_filters() -> Tensor:
 
 
 def patch_rows(batches: Iterable[Tensor], count: int, side: int) -> Iterator[Tensor]:
-    """A sample of the patches of `count` images in all, a few images at a time."""
+    """Yield a sample of the patches of `count` images as rows, a few images at a time."""
     for images in (part for batch in batches for part in batch.split(16)):
         # An odd stride meets JPEG's 8-pixel blocks at every offset.
         stride = int(side * math.sqrt(count * images[0].numel() / SAMPLE_VALUES)) | 1
-        # With each channel's mean removed, every filter is silent on any flat colour.
+        # Each channel's mean is removed, so that every filter gives 0 on a flat colour.
         rows = patches(images, (side, side), (stride, stride)).double()
         planes = rows.view(len(rows), images.shape[1], -1)
         yield (planes - planes.mean(2, keepdim=True)).flatten(1)
@@ -86,7 +88,7 @@ class Noise(Signal):
         return PATCH
 
     def quiet_directions(self, clean: Principal, fitting: FittingSet, side: int) -> Tensor:
-        """Rows whose squared lengths add up to 1."""
+        """Return the directions to measure, as rows whose squared lengths add up to 1."""
         return clean.directions[:1]
 
     def stride(self, images: Tensor) -> int:
@@ -102,7 +104,7 @@ class Noise(Signal):
         return level[:, None]
 
     def _floor_and_detail(self, images: Tensor) -> Tensor:
-        # TF32's rounding would swamp the floor, so this relies on `plain_mode`.
+        # TF32's rounding error is larger than the floor, so `plain_mode` must have turned it off.
         maps = F.conv2d(images, self.filters, None, self.stride(images))
         quiet, detail = maps[:, :-1].square().sum(1) + SILENCE, maps[:, -1].square() + SILENCE
         pairs = quiet[:, 1:] + quiet[:, :-1]

@@ -1,4 +1,4 @@
-"""A classifier's features over keyed passes through its Bayesian copy."""
+"""Reading features from several passes through a Bayesian copy of the classifier."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -32,19 +32,19 @@ class Feature(NamedTuple):
 
 
 class Passes:
-    """Reads features as they are in the guard's own pass. Subclasses draw them."""
+    """Reads features from the guard's own pass. Subclasses read them from random passes."""
 
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = features
         self.taps = self.layers = tuple(feature.layer for feature in features)
 
     def read(self, images: Tensor, trace: Trace, key: Key, count: int) -> list[Tensor]:
-        """Each feature as (passes, N, channels), with one pass if all would be equal."""
+        """Return each feature as (passes, N, channels), with one pass if all would be equal."""
         return [feature.of(trace.features)[None] for feature in self.features]
 
 
 class HeadPasses(Passes):
-    """Only the last layer draws, so the guard's own pass has done nearly all the work."""
+    """Runs only the last layer again, for models in which no other layer is random."""
 
     def __init__(
         self, features: Sequence[Feature], head: BayesianLinear, feed: str, sign: int
@@ -65,7 +65,7 @@ class HeadPasses(Passes):
 
 
 class WholePasses(Passes):
-    """Earlier layers draw too, so each pass runs the whole Bayesian copy."""
+    """Runs the whole Bayesian copy in each pass, for models with earlier random layers."""
 
     def __init__(self, features: Sequence[Feature], copy: Classifier) -> None:
         super().__init__(features)
@@ -79,7 +79,7 @@ class WholePasses(Passes):
             execution = Execution(channels_last=quick, generator=key.generator(draw))
             outputs = self.copy.run_with(execution).trace(own, self.layers).features
             parts.append([feature.of(outputs) for feature in self.features])
-        # The parts came in the order of their draws.
+        # The parts are sorted by draw, so put them back in the order of passes and images.
         places = picks.flatten().argsort(stable=True).argsort().view(picks.shape)
         return [torch.cat(column)[places] for column in zip(*parts, strict=True)]
 
@@ -87,7 +87,7 @@ class WholePasses(Passes):
 def plan_passes(
     classifier: Classifier, features: Sequence[Feature], layers: Any, **conversion: Any
 ) -> Passes:
-    """The cheapest way to these features. `layers` is as for `convert`, or NONE or OWN."""
+    """Choose the cheapest way to read the features. `layers` is NONE, OWN or as for `convert`."""
     module, (feed, sign) = classifier.module, _head(classifier)
     path = feed.removesuffix(INPUT)
     if layers == NONE:
@@ -121,7 +121,10 @@ def _takes_channels_last(classifier: Classifier) -> bool:
 
 
 def _head(classifier: Classifier) -> tuple[str, int]:
-    """What feeds the last dense layer, and the sign that makes its output the logits, or else 0."""
+    """Return the name of the last dense layer's input, and a sign.
+
+    The sign is 1 if that layer gives the logits, -1 if it gives their negatives, and otherwise 0.
+    """
     if (feed := classifier.description.head_input) == LOGITS:
         return feed, 0
     name = feed.removesuffix(INPUT)

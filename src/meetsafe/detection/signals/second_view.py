@@ -1,4 +1,4 @@
-"""How the prediction fares when the image is moved a little."""
+"""How the prediction changes when the image is transformed a little."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from meetsafe.support.registry import check_choice
 
 SAMPLE, LARGE_SAMPLE = 512, 96
 SHRINKING, SHRINKABLE = "mirror-shrink", 160
-# A view may lose this many more of the clean predictions than the gentlest view does.
+# A view may change this much larger a share of clean predictions than the gentlest view does.
 TOLERATED_LOSS = 0.1
 
 

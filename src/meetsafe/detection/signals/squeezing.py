@@ -10,7 +10,7 @@ from meetsafe.ops.squeezers import median_2x2, reduce_bits
 
 
 class Squeezing(Signal):
-    """The larger l1 change in the softmax under fewer bits or a 2x2 median: the paper's H1.
+    """The l1 change in the softmax under bit reduction or a 2x2 median, whichever is larger.
 
     Unless `bits` is given, line art gets one bit and everything else five.
     """

@@ -12,10 +12,10 @@ PASSES = 50
 
 
 class Uncertainty(Signal):
-    """The softmax's total variance over stored masks, which drop half of the features.
+    """The total variance of the softmax over stored dropout masks, with a dropout rate of 0.5.
 
-    The last layer is linear, so the passes need no more of the model than its weights there. A
-    model with no such layer has its logits dropped instead.
+    Only the last linear layer is run again for each mask. In a model without such a layer, dropout
+    is applied to the logits.
     """
 
     kind = "uncertainty"
@@ -36,7 +36,7 @@ class Uncertainty(Signal):
         self.chosen_layer = classifier.description.head_input
         trace = classifier.trace(classifier.probe(), self.layers)
         features = trace.features[self.chosen_layer].flatten(1)
-        # Dropout doubles a feature or zeroes it: a change of plus or minus itself.
+        # Dropout doubles a feature or zeroes it, so the feature changes by plus or minus itself.
         kept = torch.randint(2, (PASSES, features.shape[1]), generator=fitting.generator)
         self.changes = (2.0 * kept - 1).to(features.device)
         # A model trained on reverse cross-entropy negates what the layer gives.

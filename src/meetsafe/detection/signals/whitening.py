@@ -18,7 +18,7 @@ SAMPLES_PER_VALUE = 3
 
 
 def crop_for(shape: tuple[int, int, int], images: int) -> tuple[tuple[int, int, int], int]:
-    """The largest crop that these many images can whiten, and how many such tiles an image has."""
+    """Return the largest crop that this many images can whiten, and how many fit in an image."""
     channels, height, width = shape
     for side in range(max(height, width), 0, -1):
         crop = channels, min(height, side), min(width, side)

@@ -21,7 +21,7 @@ CLASS_NAMES = (
 
 
 def model() -> nn.Module:
-    """The classifier that recipes/small_model.py trained."""
+    """Return the classifier that recipes/small_model.py trained."""
     module = SmallConvNet()
     module.load_state_dict(load_file(ASSETS / "model.safetensors"))
     return module.eval()

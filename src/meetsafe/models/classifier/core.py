@@ -133,7 +133,14 @@ class Classifier:
         return torch.cat(labels)
 
     def trace(self, images: Tensor, layers: Collection[str] = ()) -> Trace:
-        """Run the model on images shaped (N, C, H, W), and keep the outputs of these layers.
+        """Run the model, and keep the outputs of some layers.
+
+        Args:
+            images: Floats in [0, 1], shaped (N, C, H, W).
+            layers: The names of the layers to keep.
+
+        Returns:
+            The logits, the predicted classes and the layers' outputs.
 
         Raises:
             ValueError: The model has no layer of one of these names.

@@ -35,7 +35,7 @@ class Execution:
 
     @staticmethod
     def for_search(taps: Collection[str] = (), *, exact: bool = False) -> "Execution":
-        """The fastest way to get gradients, for results that the exact model will check."""
+        """Return the fastest way to get gradients, for results that the exact model will check."""
         return Execution(tuned=not exact, low_precision=True, taps=taps)
 
 

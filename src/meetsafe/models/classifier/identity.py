@@ -1,4 +1,4 @@
-"""Telling one model from another."""
+"""Hashes of a model's weights, which tell whether it is the same model."""
 
 import hashlib
 
@@ -13,7 +13,7 @@ SMALL_TENSOR = 4096
 
 
 def fingerprint(module: nn.Module) -> str:
-    """A hash of the weights, whatever their names, device or float width."""
+    """Return a hash of the weights that ignores their names, device and float type."""
     digests = {
         tensor_digest(_plain(value))
         for name, value in module.state_dict().items()
@@ -52,7 +52,7 @@ def checksum(network: nn.Module) -> bytes:
 
 
 def _row_sums(tensor: Tensor) -> Tensor:
-    """Weigh the entries of each row unevenly, so that swapping two of them shows too."""
+    """Return weighted row sums, which change if two entries swap. Small tensors are kept whole."""
     if tensor.ndim == 1:
         return tensor
     if tensor.numel() <= SMALL_TENSOR:

@@ -1,4 +1,4 @@
-"""Finding a model's layers, and capturing what they give."""
+"""Finding a model's layers, and capturing their outputs."""
 
 import difflib
 from collections import Counter
@@ -16,7 +16,7 @@ from meetsafe.support.feedback import short_list
 
 LOGITS, INPUT = "logits", ":input"
 MAX_BLOCKS = 12
-# A module that holds more than this share of the model's steps is a container, not a block.
+# A module that holds more than this share of the model's layers is a container, not a block.
 CONTAINER_SHARE = 1 / 3
 
 
@@ -35,7 +35,7 @@ class Layer:
         return self.shape[-1 if self.channels_last else 0]
 
     def arranged(self, output: Tensor) -> Tensor:
-        """A copy of the output as (N, channels, positions), safe from later in-place steps."""
+        """Copy the output as (N, channels, positions), so that in-place layers cannot change it."""
         output = output.movedim(-1, 1) if self.channels_last else output
         copy = output.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         return copy.view(*copy.shape[:2], -1)
@@ -66,7 +66,7 @@ def watching(
 
 
 def _width(module: nn.Module) -> tuple[int, bool] | None:
-    """How many channels a weighted module gives, and whether it puts them last."""
+    """Return a layer's number of output channels and whether they are last, if it declares them."""
     is_leaf = isinstance(module, Bayesian) or not any(module.children())
     for attribute, last in [
         ("out_channels", False),
@@ -92,7 +92,7 @@ def survey(model: nn.Module, count: int) -> Iterator[dict[str, Layer]]:
         nonlocal latest_width
         width, last = latest_width = _width(model.get_submodule(path)) or latest_width
         if output.ndim >= 2 and len(output) == count:
-            # The axis as long as the latest weighted module's output holds the channels.
+            # The channel axis is the one whose length matches the last declared width.
             if (output.shape[1] == width) != (output.shape[-1] == width):
                 last = output.shape[-1] == width
             elif output.shape[1] != width:
@@ -112,7 +112,7 @@ def survey(model: nn.Module, count: int) -> Iterator[dict[str, Layer]]:
 
 
 def main_blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
-    """The model's main stages, first to last: its large modules, less the containers."""
+    """Return the model's main stages in order: its outermost modules that are not containers."""
     layers = {name: layer for name, layer in layers.items() if not layer.is_input}
     paths = [layer.path for layer in layers.values()]
     inside = Counter(path[:i] for path in paths for i, mark in enumerate(path) if mark == ".")
@@ -125,9 +125,9 @@ def main_blocks(layers: Mapping[str, Layer], outputs: int) -> list[str]:
         and not any(layer.path.startswith(f"{stage}.") for stage in stages)
         and layer.shape != (outputs,)
     ]
-    # Feature maps and tokens are the paper's blocks; a network of dense layers has none.
+    # Prefer layers that give feature maps or tokens. A network of dense layers has none.
     names = [name for name in names if max(layers[name].shape[1:], default=1) > 1] or names
-    # Among real blocks, a lone activation or dropout adds nothing.
+    # If there are blocks of several layers, skip single layers such as an activation or dropout.
     built = [name for name in names[1:] if inside[layers[name].path]]
     names = names[:1] + built if len(built) > 1 else names
     step = -(-len(names) // MAX_BLOCKS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# "squashed": probabilities from a final softmax or sigmoid, whose input can be read instead.
+# "squashed" means probabilities from a final softmax or sigmoid, whose input we can read instead.
 OutputForm = Literal["logits", "squashed", "probabilities"]
 
 SUM_TOLERANCE = 0.02
@@ -18,7 +18,7 @@ def _describe(value: Any) -> str:
 
 
 def _is_scores(value: Any, count: int) -> bool:
-    """Whether it is a float tensor with a row an image, perhaps squeezed or with unit axes."""
+    """Whether this is a float tensor with one row for each image, ignoring axes of length 1."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return False
     has_rows = value.shape[:1] == (count,) or (count == 1 and value.ndim < 2)
@@ -26,7 +26,7 @@ def _is_scores(value: Any, count: int) -> bool:
 
 
 def find_scores(output: Any, count: int) -> Tensor:
-    """The (N, outputs) tensor in a model's result for `count` images."""
+    """Return the (N, outputs) tensor in a model's result for `count` images."""
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if named is not None:
         parts = {"logits": named}
@@ -37,7 +37,7 @@ def find_scores(output: Any, count: int) -> Tensor:
     else:
         parts = {"output": output}
     found: list[Tensor] = [part for part in parts.values() if _is_scores(part, count)]
-    # A loss or a per-image scalar beside the class scores is no rival.
+    # Prefer class scores to a loss or to a single number for each image.
     found = [part for part in found if part.numel() > count] or found
     if len(found) != 1:
         returned = ", ".join(f"{name}: {_describe(part)}" for name, part in parts.items())
@@ -71,20 +71,21 @@ class Squashes(TorchFunctionMode):
 
 
 def output_form(scores: Tensor, squashes: Squashes, *, scripted: bool) -> OutputForm:
-    """How to read a model that gave these scores."""
+    """Decide from a model's scores whether it gives logits or probabilities."""
     if scores.min() < 0 or scores.max() > 1:
         return "logits"
     if torch.equal(squashes.after.flatten().to(scores), scores.flatten()):
         return "squashed"
     if scores.shape[1] == 1:
-        # One small logit looks like a probability, so a sigmoid must be seen, or be invisible.
+        # One logit in [0, 1] looks like a probability. It counts as one only if a sigmoid ran, or
+        # if the model is scripted, which hides its operations.
         return "probabilities" if scripted or squashes.after.numel() == len(scores) else "logits"
     sums_to_one = (scores.float().sum(1) - 1).abs().max() < SUM_TOLERANCE
     return "probabilities" if sums_to_one else "logits"
 
 
 def to_logits(scores: Tensor, form: OutputForm) -> Tensor:
-    """Float32 logits for two classes or more. A single output is the second class's."""
+    """Convert scores to float32 logits. A single output is taken as the second of two classes."""
     scores = scores.float()
     single = scores.shape[1] == 1
     if form == "probabilities":

@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from meetsafe.ops.closeness import agree
 
-# The best arrangement depends on the input's shape, and a wrong one is far slower than none.
+# Weights are packed for one input shape, and are slow on any other. So only batches of up to
+# MOST_IMAGES are packed, and the last SHAPES_KEPT shapes are cached.
 MOST_IMAGES, SHAPES_KEPT = 3, 2
-# Wide enough for bfloat16, which rounds differently in another order.
+# This tolerance allows for bfloat16, whose rounding depends on the order of the sums.
 TOLERANCE = 0.03
 
 
 class PackedConv:
-    """Stands in for a convolution's `forward`."""
+    """Replaces a convolution's `forward`, and uses packed weights for small batches."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
         self._plain, self._bias, self._type = conv.forward, conv.bias, conv.weight.dtype
@@ -37,7 +38,7 @@ class PackedConv:
 
 
 def pack_convolutions(module: nn.Module, run: Callable[[Tensor], Tensor], probe: Tensor) -> None:
-    """Pack a private module in place, unless that changes what `run` gives for the probe."""
+    """Pack the convolutions of our own copy in place, unless that changes `run(probe)`."""
     if not torch.backends.mkldnn.is_available():
         return
     convolutions = [

@@ -57,7 +57,7 @@ def _numbers(values: Any, name: str, least: float) -> tuple[float, ...] | None:
 
 
 def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None) -> list[Geometry]:
-    """The inputs that the model might take, likeliest first."""
+    """Return the input shapes that the model might take, with the likeliest first."""
     if own := model.geometry:
         return [own if size is None else own.at_size(*height_and_width(size))]
     config = _timm_config(model.module)
@@ -69,7 +69,8 @@ def _geometries(model: Model, source: Source, size: int | tuple[int, int] | None
         return usual
     if size:
         return _from_images(source, size)
-    # Fine-tuning often changes the size, but images far larger are a camera's, not the model's.
+    # Fine-tuning often changes the input size. But images far larger than the published size are
+    # probably raw photos, so the published size is tried first.
     if max(sides) > 2 * published.height:
         return usual + _from_images(source, size)
     return _from_images(source, size) + usual
@@ -89,7 +90,7 @@ def _from_images(source: Source, size: int | tuple[int, int] | None) -> list[Geo
 
 
 def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None) -> Classifier:
-    """The model as a classifier, or a ValueError that says why it is none."""
+    """Probe the model and return it as a classifier. Raise ValueError if it is not one."""
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
     shape = model.takes or geometry.shape
@@ -108,7 +109,7 @@ def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None)
 def wrap(
     model: ModelLike, images: Any, *, seed: int = 0, **options: Unpack[InputOptions]
 ) -> tuple[Classifier, Source]:
-    """A classifier for this model and these images, and the images as one source.
+    """Return a classifier for this model and these images, and the images as one source.
 
     Raises:
         ValueError: If the images cannot be read, or the model is no classifier of them.
@@ -134,14 +135,14 @@ def _vetted(
         classifier = checked(
             normalised, classifier.geometry, classifier.seed, classifier.given_batch_size
         )
-    # A checkpoint records the range that it was trained on.
+    # A checkpoint records its own normalisation, so its input range needs no check.
     is_known = model.trained_on is not None and all(options.get(k) is None for k in ("mean", "std"))
     check_suitable(classifier, None if is_known else source)
     return classifier
 
 
 def _normalised_as_published(classifier: Classifier, say: Callable[[str], None]) -> Model | None:
-    """The model with the mean and std of the timm model in it, if that gets raw pixels."""
+    """Return the model with timm's mean and std, if it holds a timm model that gets raw pixels."""
     modules = classifier.model.module.modules()
     if not (configs := {module: config for module in modules if (config := _timm_config(module))}):
         return None
@@ -178,9 +179,9 @@ def wrap_sentinel(
     source: Source | None = None,
     **options: Unpack[InputOptions],
 ) -> Classifier:
-    """A classifier that takes the guarded one's images, and resamples them for this model.
+    """Return a classifier that takes the guarded model's images and resizes them for this one.
 
-    It is vetted as in `wrap`. With the clean images as `source`, its input range is checked too.
+    It is checked as in `wrap`. With the clean images as `source`, its input range is checked too.
     """
 
     def taking(own: Geometry) -> Classifier:

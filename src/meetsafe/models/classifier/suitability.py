@@ -48,7 +48,7 @@ def _hooked(hooks: dict[nn.Module, Callable[..., None]]) -> Iterator[None]:
 
 
 def calls_in(classifier: Classifier) -> list[Call]:
-    """The layers that run for one probe image, in the order in which they finish."""
+    """Return the layers that run for one probe image, in the order in which they finish."""
     calls = []
 
     def record(name: str, module: nn.Module, given: Any, result: Any) -> None:
@@ -149,7 +149,7 @@ def _is_trained(module: nn.Module) -> bool:
 
 
 def _spread(logits: Tensor) -> float:
-    """How much the differences between classes vary from image to image."""
+    """Return how much the differences between classes vary from image to image."""
     return float((logits - logits.mean(1, keepdim=True)).var(0).mean().sqrt())
 
 

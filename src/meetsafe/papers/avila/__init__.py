@@ -1,1 +1,1 @@
-"""Ávila (2025): Bayesian layers."""
+"""Ávila et al. (2025): Bayesian layers."""

@@ -43,7 +43,7 @@ class Result:
         return reliability(self.measured[CLEAN]["logits"], self.measured[CLEAN]["correct"])
 
     def gap(self, column: str, attack: str) -> float | None:
-        """The mean adversarial distance minus the mean clean one."""
+        """Return the mean adversarial distance minus the mean clean one."""
         attacked, clean = self._values(attack, [column]), self._values(CLEAN, [column])
         return float(attacked.mean() - clean.mean()) if len(attacked) else None
 

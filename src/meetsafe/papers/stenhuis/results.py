@@ -39,7 +39,7 @@ class Results:
         return max(options, key=lambda option: self.accuracy(option, detector, "deepfool") or 0)
 
     def model_figure(self, setup: Setup, measure: str) -> float | None:
-        """A column of Table 1."""
+        """Return a column of Table 1."""
         if setup not in self.models:
             return None
         if measure == "zero-gradient":
@@ -50,13 +50,13 @@ class Results:
         return [name for name in self.verdicts[setup, detector] if name not in (CLEAN, *WHITE_BOX)]
 
     def missed(self, setup: Setup, detector: str, attack: str) -> Rate:
-        """The share not flagged, of the attacks that turned a right answer into a wrong one."""
+        """Return the share of successful attacks on right answers that were not flagged."""
         clean, attacked = (self.verdicts[setup, detector][name] for name in (CLEAN, attack))
         succeeded = attacked["wrong"] & ~clean["wrong"][: len(attacked["wrong"])]
         return rate(~attacked["flagged"][succeeded])
 
     def worst_miss(self, setup: Setup, detector: str) -> tuple[float, str]:
-        """The share missed of the grey-box attack that this detector misses most, and its name."""
+        """Return this detector's highest miss rate on a grey-box attack, and that attack's name."""
         rates = {a: self.missed(setup, detector, a) for a in self.grey_box(setup, detector)}
         counted = {a: r for a, r in rates.items() if r["total"] >= FEWEST_SUCCESSES} or rates
         return max((found["value"] or 0.0, attack) for attack, found in counted.items())

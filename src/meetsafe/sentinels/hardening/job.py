@@ -51,7 +51,7 @@ class Hardening:
 
 
 def sentinel_geometry(teacher: Geometry, size: tuple[int, int] | None) -> Geometry:
-    """The sentinel's input: `size` if given, or else the model's, shrunk to `MAX_PIXELS`."""
+    """Return the sentinel's input: `size`, or else the model's, shrunk to `MAX_PIXELS`."""
     shrink = min(1.0, math.sqrt(MAX_PIXELS / (teacher.height * teacher.width)))
     height, width = size or (round(teacher.height * shrink), round(teacher.width * shrink))
     if min(height, width) < 2:

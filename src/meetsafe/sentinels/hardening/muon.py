@@ -17,10 +17,7 @@ POLYNOMIALS = ((8.4052, -24.8508, 18.4246), (4.0695, -3.0173, 0.5666), (3.8891, 
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """A wide matrix with the same singular vectors, and singular values that are nearly even.
-
-    Any that was above 0.3% of the matrix's norm ends between 0.3 and 2. Smaller ones end lower.
-    """
+    """Return a wide matrix with the same singular vectors and nearly equal singular values."""
     matrix = matrix / (1.01 * matrix.norm() + 1e-12)
     for linear, cubic, quintic in POLYNOMIALS:
         gram = matrix @ matrix.T

@@ -125,14 +125,14 @@ def run_hardening(
 
 
 def _at_size(job: Hardening, full: Geometry, own: Geometry) -> Hardening:
-    """The job at the sentinel's size. Shrinking an image also shrinks l2 lengths and noise."""
+    """Scale the job to the sentinel's size, since shrinking also shrinks l2 lengths and noise."""
     scale = min(1.0, (own.height * own.width / (full.height * full.width)) ** 0.5)
     eps = job.budget.eps * (scale if job.budget.norm == "l2" else 1)
     return replace(job, budget=replace(job.budget, eps=eps), smoothing=scale * job.smoothing)
 
 
 def _tested(path: Path, teacher: Classifier, images: ImageSet, job: Hardening) -> tuple[Rate, Rate]:
-    """How often the saved sentinel agrees with the teacher, without and with an attack."""
+    """Return how often the saved sentinel agrees with the teacher, without and with an attack."""
     checkpoint, device = Checkpoint.load(path), teacher.module_device
     network = checkpoint.network().to(device).eval()
     adversary, clean, attacked = Adversary(job.budget, job.smoothing).strongest, [], []

@@ -89,7 +89,7 @@ def labels_and_seconds_left(interrupted: Checkpoint) -> tuple[Tensor, float]:
 def affordable_width(
     batches: Batches, job: Hardening, deadline: float, device: torch.device, team: Team
 ) -> float:
-    """The widest network that can see enough images before the deadline, found by timing a step."""
+    """Time a step to find the widest network that can see enough images before the deadline."""
     examples, seconds = batches.examples, deadline - time.monotonic()
     images, labels = next(batches.stream(0, team, device))
 
