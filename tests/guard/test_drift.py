@@ -36,7 +36,7 @@ def test_the_limit_is_the_beta_binomial_quantile(window, held_out, risk):
 def test_the_looks_at_a_clean_stream_risk_one_percent_in_all(held_out, monkeypatch):
     """The union bound, over every look that is really taken."""
     risks = []
-    monkeypatch.setattr(drift, "FAR", 0)
+    monkeypatch.setattr(drift, "LEAST_RATIO", 0)
     monkeypatch.setattr(drift, "fewest_suspicious", lambda *given: risks.append(given[-1]) or 1)
     assert not notices(watcher(held_out), [False] * 100_000)
     assert 0.009 < sum(risks) <= 0.01

@@ -1,5 +1,6 @@
 """Attacking a model or a guard, and auditing a guard."""
 
+import inspect
 from typing import Any, Unpack
 
 import numpy as np
@@ -46,25 +47,16 @@ def _labels_or_predictions(
 
 @plain_mode()
 def campaign(
-    model: ModelLike | Guard,
-    images: Any,
-    labels: Any = None,
-    method: str = "pgd",
-    *,
-    norm: str | None = None,
-    eps: float | str | None = None,
-    target: Any = None,
-    channel: str | None = None,
-    seed: int = 0,
-    quantise: bool = True,
-    exact: bool = False,
-    key_known: bool = False,
-    **options: Any,
+    model: ModelLike | Guard, images: Any, labels: Any = None, method: str = "pgd", **options: Any
 ) -> Campaign:
     """Check the arguments of `attack`, and return its work ready to run a batch at a time."""
+    # The keyword arguments that all attacks share have their defaults in `attack`'s signature.
+    defaults = inspect.unwrap(attack).__kwdefaults__
+    shared = {name: options.pop(name, default) for name, default in defaults.items()}
     about_model, own = sorted_options(options, ATTACKS, method, InputOptions.__annotations__)
-    search, seed = ATTACKS.make(method, **own), checked_seed(seed)
-    budget = Budget.parse(norm or search.norms[0], eps, quantised=quantise)
+    search, seed = ATTACKS.make(method, **own), checked_seed(shared["seed"])
+    norm = shared["norm"] or search.norms[0]
+    budget = Budget.parse(norm, shared["eps"], quantised=shared["quantise"])
     if isinstance(search, OwnBudget):
         if budget.bounded:
             raise ValueError(
@@ -75,7 +67,7 @@ def campaign(
         raise ValueError(f"{method} needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
     elif not budget.bounded and budget.norm not in search.norms:
         raise ValueError(f"{method} works in {search.norms[0]}; in {budget.norm} it needs an eps")
-    if channel is not None:
+    if (channel := shared["channel"]) is not None:
         search = through(search, channel)
     objective: Objective
     if isinstance(model, Guard):
@@ -90,10 +82,10 @@ def campaign(
     if search.needs_colour and classifier.geometry.channels != 3:
         raise ValueError(f"{method} measures colour, so it needs a model that takes RGB images")
     (truth, _), targets = _labels_or_predictions(classifier, source, labels), None
-    if target is not None:
+    if (target := shared["target"]) is not None:
         each = [target] * len(source) if np.ndim(target) == 0 else target
         targets = class_indices(each, len(source), classifier.classes, "target")
-    goal = Goal(truth, targets)
+    goal, exact, key_known = Goal(truth, targets), shared["exact"], shared["key_known"]
     return Campaign(
         search, objective, classifier.images(source), goal, budget, seed, exact, key_known
     )

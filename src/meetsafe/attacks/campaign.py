@@ -31,10 +31,8 @@ class Campaign:
 
     def batches(self) -> Iterator[tuple[Batch, AttackResult]]:
         """Yield each batch with its result. The batch's `errors` say which entries mean nothing."""
-        generator, device = (
-            torch.Generator().manual_seed(self.seed),
-            self.objective.classifier.device,
-        )
+        generator = torch.Generator().manual_seed(self.seed)
+        device = self.objective.classifier.device
         execution = Execution.for_search(self.objective.layers, exact=self.exact)
 
         def task_of(batch: Batch) -> Task:

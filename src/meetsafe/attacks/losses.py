@@ -38,11 +38,26 @@ class Goal:
         return replace(self, labels=self.labels.to(device), targets=targets)
 
     def is_met(self, label: Tensor, flagged: Tensor) -> Tensor:
-        """The rule for success: whether each of these answers is what the attacker wants."""
+        """Apply the rule for success.
+
+        Args:
+            label: The predicted class of each image.
+            flagged: Whether the guard flagged each image.
+
+        Returns:
+            Whether each image has a class that the attacker wants, and no flag.
+        """
         return ~flagged & (label != self.labels if self.targets is None else label == self.targets)
 
     def won(self, response: Response) -> Tensor:
-        """Whether the goal is met, with the confidence asked for and with room for rounding."""
+        """Check for success, with the confidence asked for and with room for rounding.
+
+        Args:
+            response: What `Task.respond` returned.
+
+        Returns:
+            Whether each image fools the classifier and raises no alarm.
+        """
         flagged = ~(response.alarms <= 0).all(1)
         return self.is_met(response.logits.argmax(1), flagged) & self.fooled(response.logits)
 
@@ -57,7 +72,14 @@ class Goal:
         return logits.scatter(1, self.labels[:, None], -torch.inf).argmax(1)
 
     def margin(self, logits: Tensor) -> Tensor:
-        """Return the logit margin by which the classifier is fooled. It is negative until then."""
+        """Measure how well the classifier is fooled.
+
+        Args:
+            logits: The logits, shaped (N, classes).
+
+        Returns:
+            Each image's logit margin towards the goal. It is negative until the model is fooled.
+        """
         if self.targets is None:
             return -margin(logits, self.labels)
         return margin(logits, self.targets)
@@ -83,5 +105,12 @@ class Goal:
         return -unfooled - weight * alarmed
 
     def gain(self, response: Response) -> Tensor:
-        """Return what most searches raise: the hinge on a guard, and otherwise the log-odds."""
+        """Compute the value that most searches raise.
+
+        Args:
+            response: What `Task.respond` returned.
+
+        Returns:
+            One value for each image: `hinge` on a guard, and otherwise `log_odds`.
+        """
         return self.hinge(response) if response.alarms.shape[1] else self.log_odds(response.logits)

@@ -133,9 +133,8 @@ class Task:
         Returns:
             Whether each image meets the goal. It is False for those that were not checked.
         """
-        won = (
-            torch.ones_like(self.goal.labels, dtype=torch.bool) if among is None else among.clone()
-        )
+        everything = torch.ones_like(self.goal.labels, dtype=torch.bool)
+        won = everything if among is None else among.clone()
         if won.any():
             task = self[won].exact()
             won[won.clone()] = task.goal.won(task.respond(images[won]))

@@ -15,7 +15,7 @@ from meetsafe.auditing.report.snapshot import Report
 from meetsafe.auditing.runs import Run
 from meetsafe.auditing.sentinel_alone import sentinel_alone
 from meetsafe.auditing.trials import EFFORTS, plan_trials
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.images import ImageSet
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.objective import Guarded
@@ -50,9 +50,9 @@ class Settings:
             raise ValueError("an audit needs an eps of at least one grey level, such as 8/255")
 
 
-def _unseen(judge: Judge, images: ImageSet, seed: int) -> Distinct:
+def _unseen(judge: Judge, images: ImageSet, seed: int) -> UniqueImages:
     """Return the distinct images that no network trained on, in a seeded order."""
-    distinct, calibration = Distinct.of(images, seed), judge.scorer.calibration
+    distinct, calibration = UniqueImages.of(images, seed), judge.scorer.calibration
     seen = torch.isin(distinct.hashes, torch.cat([calibration.learned, calibration.held_out]))
     if seen.any():
         names = short_list(map(images.name, sorted(distinct.images.rows[seen.numpy()])))
@@ -66,7 +66,7 @@ def _unseen(judge: Judge, images: ImageSet, seed: int) -> Distinct:
 
 
 def _identity(
-    judge: Judge, attacked: Distinct, labels: Tensor, settings: Settings
+    judge: Judge, attacked: UniqueImages, labels: Tensor, settings: Settings
 ) -> dict[str, object]:
     """Return the settings that affect every cell of one audit."""
     scorer = judge.scorer

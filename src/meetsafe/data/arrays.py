@@ -65,7 +65,7 @@ def label_array(labels: Any) -> NDArray[Any]:
     return np.atleast_1d(labels.tolist() if isinstance(labels, Tensor) else labels)
 
 
-def range_trouble(pixels: Tensor) -> str | None:
+def range_error(pixels: Tensor) -> str | None:
     """Return what is wrong with these pixel values, or None if they are valid."""
     if pixels.dtype == torch.uint8:
         return None

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from meetsafe.data.deep_files import deep_pixels
-from meetsafe.data.depth import Deep
+from meetsafe.data.depth import DeepImage
 from meetsafe.data.geometry import MAX_PIXELS, check_pixel_count, to_pixels
 from meetsafe.support.feedback import first_line
 
@@ -21,7 +21,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000
 GREY_MODES = {"1", "L", "LA", "La"}
 
 
-def _pixels(picture: Image.Image) -> Tensor | Deep:
+def _pixels(picture: Image.Image) -> Tensor | DeepImage:
     """Return a picture as (C, H, W), with one channel or three."""
     check_pixel_count(*picture.size)
     # A phone's JPEG (MPO) carries previews and depth maps as extra frames; nothing shows them.
@@ -51,7 +51,7 @@ def claimed_pixels(file: bytes) -> float:
         return 0
 
 
-def decoded(image: Path | bytes | Image.Image) -> Tensor | Deep:
+def decoded(image: Path | bytes | Image.Image) -> Tensor | DeepImage:
     """Decode a file or a PIL image. Raise ValueError if it cannot be read, whatever the cause."""
     try:
         if isinstance(image, Image.Image):

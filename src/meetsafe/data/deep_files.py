@@ -10,14 +10,14 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
 from torch import Tensor
 
-from meetsafe.data.depth import TOP, Deep
+from meetsafe.data.depth import TOP, DeepImage
 
 # Pillow keeps the high byte of 16-bit colour. Decoding in the other byte order gives the low one.
 OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 CODESTREAM_START, PRECISION_OFFSET = b"\xff\x4f\xff\x51", 42
 
 
-def deep_pixels(picture: Any) -> Tensor | Deep | None:
+def deep_pixels(picture: Any) -> Tensor | DeepImage | None:
     """Return the picture's samples if they have more than 8 bits, or else None.
 
     A picture that is not loaded yet stays so, because loading discards what is needed here.
@@ -35,9 +35,9 @@ def deep_pixels(picture: Any) -> Tensor | Deep | None:
                 f"its samples range from {samples.min()} to {samples.max()}; scale them to lie "
                 f"from 0 to {TOP}"
             )
-        return Deep(samples.astype(np.uint16), white, inverted)
+        return DeepImage(samples.astype(np.uint16), white, inverted)
     if white is None and _has_16_bit_colour(picture):
-        return Deep(_colour_samples(picture))
+        return DeepImage(_colour_samples(picture))
     return None
 
 

@@ -26,7 +26,7 @@ SHALLOWER = {12: 0.5, 14: 0.99}
 
 
 @dataclass(frozen=True)
-class Deep:
+class DeepImage:
     """Integer samples from 0 to 65535, shaped (C, H, W), as Pillow holds them.
 
     `white` is the largest possible sample if the file declares fewer than 16 bits. `inverted`
@@ -42,7 +42,7 @@ class Deep:
         return self.samples.shape
 
     @property
-    def is_copy(self) -> bool:
+    def is_scaled_8_bit(self) -> bool:
         """Whether this is an 8-bit image that was scaled to 16 bits, by 257 or by 256."""
         return self.white is None and any(not (self.samples % step).any() for step in (257, 256))
 
@@ -70,8 +70,8 @@ class Deep:
             ValueError: If the samples could be read in two ways.
         """
         white, seen = self.white or white_at(depth), self.samples[window]
-        if self.is_copy and (white == TOP or _share_up_to(seen, white) < 0.5):
-            return self._shown(_high_bytes(self.samples), LEVELS)
+        if self.is_scaled_8_bit and (white == TOP or _share_up_to(seen, white) < 0.5):
+            return self._as_displayed(_high_bytes(self.samples), LEVELS)
         if (highest := int(self.samples.max())) > white:
             raise ValueError(
                 f"its samples reach {highest}, but the clean images use {depth} bits (0 to "
@@ -86,9 +86,11 @@ class Deep:
             if depth is None and len(self.samples) == 3:
                 # Beside 8-bit clean images, 48-bit colour is reduced as Pillow reduces it.
                 return _high_bytes(self.samples)
-        return self._shown(from_levels(torch.from_numpy(self.samples.astype("f4")), white), 1)
+        return self._as_displayed(
+            from_levels(torch.from_numpy(self.samples.astype("f4")), white), 1
+        )
 
-    def _shown(self, pixels: Tensor, white: int) -> Tensor:
+    def _as_displayed(self, pixels: Tensor, white: int) -> Tensor:
         return white - pixels if self.inverted else pixels
 
 
@@ -115,8 +117,8 @@ def _high_bytes(samples: NDArray[np.uint16]) -> Tensor:
 
 def _share_up_to(samples: NDArray[np.uint16], top: int) -> float:
     """Return the share of non-zero samples that are at most `top`. Zero is black at any depth."""
-    lit = int(np.count_nonzero(samples))
-    return (lit - int(np.count_nonzero(samples > top))) / max(lit, 1)
+    non_zero = int(np.count_nonzero(samples))
+    return (non_zero - int(np.count_nonzero(samples > top))) / max(non_zero, 1)
 
 
 def _ambiguous(bits: int, white: int) -> ValueError:

@@ -15,7 +15,7 @@ from meetsafe.support.feedback import progress, short_list, warn
 
 
 @dataclass(frozen=True)
-class Distinct:
+class UniqueImages:
     """A set of images without duplicates, and their hashes."""
 
     images: ImageSet
@@ -72,3 +72,6 @@ class Distinct:
         # Calibration reads in the source's own order, which a disk serves faster.
         rest = learned + np.argsort(self.images.rows[learned:])
         return self[:learned], self[rest]
+
+
+Distinct = UniqueImages

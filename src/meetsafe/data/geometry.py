@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from meetsafe.data.depth import Deep, is_between_levels
+from meetsafe.data.depth import DeepImage, is_between_levels
 from meetsafe.ops.resampling import LUMA
 from meetsafe.ops.squeezers import from_levels, to_bytes
 
@@ -88,13 +88,13 @@ class Geometry:
             return self
         return replace(self, height=height, width=width, resize=None, floor_crop=False)
 
-    def conform(self, pixels: Tensor | Deep) -> Tensor:
+    def conform(self, pixels: Tensor | DeepImage) -> Tensor:
         """Bring a (C, H, W) image to the model's shape, and return it as floats in [0, 1]."""
         return to_float(self.shaped(pixels))
 
-    def shaped(self, pixels: Tensor | Deep) -> Tensor:
+    def shaped(self, pixels: Tensor | DeepImage) -> Tensor:
         """Bring an image to the model's shape, without converting uint8 pixels to floats."""
-        if isinstance(pixels, Deep):
+        if isinstance(pixels, DeepImage):
             pixels = pixels.pixels(self.depth, self.dark, self._visible(*pixels.shape[1:]))
         if pixels.shape == self.shape:
             return pixels
@@ -112,11 +112,11 @@ class Geometry:
             pictures = [Image.fromarray(plane.numpy()) for plane in pixels.float().cpu()]
         else:
             pictures = list(map(to_picture, [pixels] if len(pixels) == 3 else pixels.split(1)))
-        framed = torch.cat([to_pixels(self._framed(picture)) for picture in pictures])
+        resized = torch.cat([to_pixels(self._resize_and_crop(picture)) for picture in pictures])
         # Cubic filters overshoot. Pillow clips that for bytes, but not for floats.
-        return framed.clamp(0, 1) if is_deep else framed
+        return resized.clamp(0, 1) if is_deep else resized
 
-    def _framed(self, picture: Image.Image) -> Image.Image:
+    def _resize_and_crop(self, picture: Image.Image) -> Image.Image:
         size = self._scaled_size(*picture.size)
         left, top, right, bottom = self._crop(*size)
         if math.prod(size) <= max(math.prod(picture.size), MAX_ENLARGED * self.height * self.width):

@@ -11,8 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from meetsafe.data.arrays import range_trouble
-from meetsafe.data.depth import DEPTHS, FLOAT_DEPTH, Deep, is_between_levels, low_limit, white_at
+from meetsafe.data.arrays import range_error
+from meetsafe.data.depth import (
+    DEPTHS,
+    FLOAT_DEPTH,
+    DeepImage,
+    is_between_levels,
+    low_limit,
+    white_at,
+)
 from meetsafe.data.geometry import Geometry, to_float
 from meetsafe.data.sources import ArraySource, Source
 from meetsafe.support.feedback import progress, short_list, warn
@@ -81,7 +88,7 @@ class ImageSet:
     def batches(self) -> Iterator[Batch]:
         """Iterate without stopping at images that cannot be read."""
         parts = [part.rows for part in self.split()]
-        if not self._repays_threads():
+        if not self._threads_are_faster():
             for rows in parts:
                 yield self._read_at_once(rows) or self._batch(rows, map(self._read, rows.tolist()))
             return
@@ -94,7 +101,7 @@ class ImageSet:
                 current = following
             yield self._batch(*current)
 
-    def _repays_threads(self) -> bool:
+    def _threads_are_faster(self) -> bool:
         sample = self.rows[:: len(self) // 4 + 1].tolist()
         return len(self) > 1 and max(map(self.source.encoded_size, sample)) >= THREADED_BYTES
 
@@ -104,14 +111,14 @@ class ImageSet:
         if self.source.array.shape[1:] != self.geometry.shape:
             return None
         pixels = self.source.pixels(rows)
-        return None if range_trouble(pixels) else Batch(rows, to_float(pixels), {})
+        return None if range_error(pixels) else Batch(rows, to_float(pixels), {})
 
     def _read(self, row: int) -> Tensor | str:
         """Return the image at the model's shape, or a message that says what is wrong with it."""
         try:
             raw = self.source.pixels(row)
-            trouble = None if isinstance(raw, Deep) else range_trouble(raw)
-            return trouble or self.geometry.shaped(raw)
+            problem = None if isinstance(raw, DeepImage) else range_error(raw)
+            return problem or self.geometry.shaped(raw)
         except ValueError as error:
             return str(error)
 
@@ -135,7 +142,7 @@ def spread_rows(count: int, most: int) -> Rows:
     return np.unique(np.linspace(0, count - 1, most).astype(np.int64))
 
 
-def _sample(source: Source, most: int) -> Iterator[Tensor | Deep]:
+def _sample(source: Source, most: int) -> Iterator[Tensor | DeepImage]:
     """Yield the readable images among evenly spaced ones. Raise ValueError if there are none."""
     rows, failures = spread_rows(len(source), most).tolist(), []
     for row in rows:
@@ -164,9 +171,9 @@ def common_shape(source: Source, size: int | tuple[int, int] | None) -> tuple[in
     return max(shape[0] for shape in shapes), height, width
 
 
-def _kind(image: Tensor | Deep) -> str:
-    if isinstance(image, Deep):
-        return "bytes" if image.is_copy else "deep"
+def _kind(image: Tensor | DeepImage) -> str:
+    if isinstance(image, DeepImage):
+        return "bytes" if image.is_scaled_8_bit else "deep"
     return "floats" if is_between_levels(image) else "bytes"
 
 
@@ -193,7 +200,7 @@ def with_depth(geometry: Geometry, source: Source, depth: int | None = None) -> 
     measured = [
         (image.bits, image.white, image.low_share())
         for image in _sample(source, DEPTH_SAMPLE)
-        if isinstance(image, Deep)
+        if isinstance(image, DeepImage)
     ]
     if depth is None and (bits := sorted(bits for bits, white, _ in measured if white is None)):
         # The brightest 2% of the images are ignored, so that a few hot pixels do not set the depth.

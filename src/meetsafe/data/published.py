@@ -63,11 +63,9 @@ def published(name: str, split: str, root: Path) -> Labelled:
     if (archive := root / f"{name}-{split}.npz").is_file():
         return Labelled(single_source(archive, None))
     try:
-        return (
-            _from_torchvision(name, split, root)
-            if name in TORCHVISION
-            else _tiny_imagenet(split, root)
-        )
+        if name in TORCHVISION:
+            return _from_torchvision(name, split, root)
+        return _tiny_imagenet(split, root)
     except ImportError as error:
         raise ValueError(f"{name} needs meetsafe's [torchvision] extra, or {archive}") from error
     except (OSError, RuntimeError) as error:

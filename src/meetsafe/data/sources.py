@@ -19,7 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from meetsafe.data.arrays import Array, as_batch, as_tensor, label_array
 from meetsafe.data.decode import decoded
-from meetsafe.data.depth import Deep
+from meetsafe.data.depth import DeepImage
 from meetsafe.data.folders import find_images
 from meetsafe.ops.squeezers import from_levels, to_bytes
 from meetsafe.support.feedback import first_line
@@ -35,7 +35,7 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         """Return one image as (C, H, W) at its own size: uint8, float, or deeper integers."""
 
     def name(self, row: int) -> str | None:
@@ -87,7 +87,7 @@ class FileSource(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         return decoded(self.paths[row])
 
     def name(self, row: int) -> str:
@@ -109,7 +109,7 @@ class Uploads(Source):
     def __len__(self) -> int:
         return len(self.files)
 
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         return decoded(self.files[row][1])
 
     def name(self, row: int) -> str:
@@ -128,7 +128,7 @@ class ItemSource(Source):
     def __len__(self) -> int:
         return len(self.items)
 
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         image = _split_item(self.items[row])[0]
         if isinstance(image, Image.Image):
             return decoded(image)
@@ -147,20 +147,20 @@ class ItemSource(Source):
         return [_split_item(self.items[row])[1] for row in range(len(self))]
 
 
-class Spool(Source):
+class SpooledSource(Source):
     """A stream copied to a temporary file, so that it is read once and can be revisited."""
 
     def __init__(self, stream: Iterable[Source]) -> None:
         self._labels: list[Any] = []
         self._names: list[str | None] = []
         self._places: list[tuple[int, tuple[int, ...], np.dtype[Any]]] = []
-        self._deep: dict[int, Deep] = {}
+        self._deep: dict[int, DeepImage] = {}
         with tempfile.TemporaryFile() as file:
             for source in stream:
                 labels = source.labels()
                 self._labels += [] if labels is None else label_array(labels).tolist()
                 for row in range(len(source)):
-                    if isinstance(pixels := source.pixels(row), Deep):
+                    if isinstance(pixels := source.pixels(row), DeepImage):
                         array = np.ascontiguousarray(pixels.samples)
                         self._deep[len(self)] = replace(pixels, samples=np.empty(0, np.uint16))
                     else:
@@ -178,7 +178,7 @@ class Spool(Source):
     def __len__(self) -> int:
         return len(self._places)
 
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         offset, shape, dtype = self._places[row]
         array = np.empty(shape, dtype)
         self._file.seek(offset)
@@ -292,7 +292,7 @@ def single_source(images: Any, channels: int | None) -> Source:
     """Return all of `images` as one source that can be read again. Hidden files are skipped."""
     stream = sources(images, channels, untrusted=False)
     first = list(islice(stream, 2))
-    source = first[0] if len(first) == 1 else Spool(chain(first, stream))
+    source = first[0] if len(first) == 1 else SpooledSource(chain(first, stream))
     if len(source) == 0:
         raise ValueError("no images were given")
     return source

@@ -35,8 +35,8 @@ def bayes(
     Bayesian layers give other features on every pass. After PCA, the distance between a feature
     vector `a` and a clean one `b` is `mean(|sort(a) - sort(b)|)`, the Wasserstein distance of their
     coordinates. It is averaged over the passes and the clean vectors. The distance is from
-    [Ávila et al. (2025)](https://doi.org/10.15446/rce.v48n2.116416), and the rule for single images from
-    [Li et al. (2021)](https://arxiv.org/abs/2105.08620).
+    [Ávila et al. (2025)](https://doi.org/10.15446/rce.v48n2.116416), and the rule for single
+    images from [Li et al. (2021)](https://arxiv.org/abs/2105.08620).
 
     Args:
         layer: The features, each with its own distance: "early", "conv", "logits" or layers' names.

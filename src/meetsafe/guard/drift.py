@@ -14,16 +14,17 @@ from meetsafe.ops.conformal import alarm_ranks
 # RISK is the probability of a false notice in a stream of HORIZON clean images.
 RISK, HORIZON = 0.01, 100_000
 WINDOWS = tuple(2**power for power in range(3, 17))
-LOOKS_A_WINDOW = 4
+TESTS_PER_WINDOW = 4
 # A notice needs at least this many times the expected flags, however significant fewer would be.
-FAR = 2
+LEAST_RATIO = 2
 # A notice is cleared after this many images in a row with no window over its limit.
-CALM = 256
+CLEAR_AFTER = 256
 
 
 @dataclass(frozen=True)
 class Notice:
     """A report that `flagged` of the last `window` images were flagged, mostly by `signal`."""
+
     flagged: int
     window: int
     rate: float
@@ -65,7 +66,7 @@ class Drift:
         # Entry n, modulo the length, is the number of flags among the first n images.
         self._totals = [0] * (max(WINDOWS) + 1)
         self._drifted: set[int] = set()
-        self._seen = self._calm = 0
+        self._seen = self._since_drift = 0
         self.notice: Notice | None = None
 
     def see(self, fired: str | None) -> Notice | None:
@@ -75,11 +76,11 @@ class Drift:
         self._totals[self._seen % len(self._totals)] = total
         self._signals.append(fired)
         for window in WINDOWS:
-            if self._seen < window or self._seen % (window // LOOKS_A_WINDOW):
+            if self._seen < window or self._seen % (window // TESTS_PER_WINDOW):
                 break
-            (self._drifted.add if self._is_far(window) else self._drifted.discard)(window)
-        self._calm = 0 if self._drifted else self._calm + 1
-        if self._calm > CALM:
+            (self._drifted.add if self._has_drifted(window) else self._drifted.discard)(window)
+        self._since_drift = 0 if self._drifted else self._since_drift + 1
+        if self._since_drift > CLEAR_AFTER:
             self.notice = None
         elif self._drifted and self.notice is None:
             window = min(self._drifted)
@@ -91,10 +92,10 @@ class Drift:
     def _total(self, images: int) -> int:
         return self._totals[images % len(self._totals)]
 
-    def _is_far(self, window: int) -> bool:
+    def _has_drifted(self, window: int) -> bool:
         flags = self._total(self._seen) - self._total(self._seen - window)
-        if flags < FAR * self._rate * window:
+        if flags < LEAST_RATIO * self._rate * window:
             return False
-        looks = 1 if self._seen == window else math.ceil(HORIZON * LOOKS_A_WINDOW / window)
-        risk = RISK / len(WINDOWS) / 2 / looks
+        tests = 1 if self._seen == window else math.ceil(HORIZON * TESTS_PER_WINDOW / window)
+        risk = RISK / len(WINDOWS) / 2 / tests
         return flags >= fewest_suspicious(window, self._ranks, self._held_out, risk)

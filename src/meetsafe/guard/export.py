@@ -45,7 +45,7 @@ def write_onnx(judge: Judge, path: Path, batches: Iterable[Tensor]) -> None:
     if path.suffix.lower() != ".onnx":
         raise ValueError(f"{path}: the name must end in .onnx")
     check_replaceable(path, KIND)
-    if reason := _obstacle(scorer := judge.scorer):
+    if reason := _why_not_exportable(scorer := judge.scorer):
         raise ValueError(f"the detector {judge.name!r} cannot be exported: {reason}")
     trial = _trial_images(scorer)
     judge.check_weights()
@@ -63,7 +63,7 @@ def write_onnx(judge: Judge, path: Path, batches: Iterable[Tensor]) -> None:
     write_output(path, KIND, content)
 
 
-def _obstacle(scorer: Scorer) -> str | None:
+def _why_not_exportable(scorer: Scorer) -> str | None:
     networks = [each.description for each in scorer.classifiers]
     if any(sentinel.smoothing for sentinel in scorer.robust_sentinels):
         return "its sentinel is smoothed, and ONNX cannot derive noise from an image"
@@ -127,8 +127,7 @@ def _difference(
     behind = own.logits.amax(1) - own.logits.gather(1, label[:, None])[:, 0]
     if (behind > TOLERANCE * own.logits.abs().amax(1)).any():
         return "its labels differ in ONNX Runtime"
-    if (
-        (flagged != own.flagged) & ((own.score - scorer.calibration.threshold).abs() > slack)
-    ).any():
+    is_clear = (own.score - scorer.calibration.threshold).abs() > slack
+    if ((flagged != own.flagged) & is_clear).any():
         return "its flags differ in ONNX Runtime"
     return None

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.images import ImageSet
 from meetsafe.detection.base import MAX_HEAD_IMAGES
 from meetsafe.guard.calibration import Calibration
-from meetsafe.guard.drift import FAR, fewest_suspicious
+from meetsafe.guard.drift import LEAST_RATIO, fewest_suspicious
 from meetsafe.guard.fitting import calibrate, fit_alarms
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.split import unseen_by
@@ -26,7 +26,7 @@ def recalibrated(judge: Judge, images: ImageSet, rate: float, *, force: bool) ->
     """Return a new judge for these images. The old one is left as it was."""
     judge.check_weights()
     old, networks = judge.scorer, judge.scorer.classifiers
-    fresh = unseen_by(Distinct.of(images, old.classifier.seed), networks)
+    fresh = unseen_by(UniqueImages.of(images, old.classifier.seed), networks)
     fresh = fresh.without(old.calibration.learned, "the detector was fitted on")
     for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
     if len(for_head) < old.detector.head.refit_images:
@@ -57,7 +57,7 @@ def _refuse_suspicious(scores: Tensor, old: Calibration, new_rate: float) -> Non
     top = alarm_ranks(old.rate, held_out)
     for ranks in (top, -(-top // 3), -(-top // 10), 1):
         above, expected = int((scores > old.scores[-ranks]).sum()), count * ranks / (held_out + 1)
-        matters = max(FAR * expected, count * new_rate / FAR)
+        matters = max(LEAST_RATIO * expected, count * new_rate / LEAST_RATIO)
         if above >= max(matters, fewest_suspicious(count, ranks, held_out, RISK)):
             raise ValueError(
                 f"the guard flags {int((scores > old.threshold).sum()):,} of these {count:,} "

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.hashes import image_hashes
 from meetsafe.models.classifier import Classifier
 
@@ -31,7 +31,7 @@ def parse_rate(rate: float | str) -> float:
     return value
 
 
-def unseen_by(distinct: Distinct, classifiers: Sequence[Classifier]) -> Distinct:
+def unseen_by(distinct: UniqueImages, classifiers: Sequence[Classifier]) -> UniqueImages:
     """Leave out the images that the model or a sentinel is known to have trained on."""
     for place, model in enumerate(each.model for each in classifiers):
         if (known := model.trained_on) is None:

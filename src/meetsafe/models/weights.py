@@ -90,9 +90,9 @@ def resize_heads(module: nn.Module, state: State) -> None:
             setattr(layer, width, len(stored))
 
 
-def refuse_misfits(path: Path, **troubles: Collection[str]) -> None:
+def refuse_misfits(path: Path, **mismatches: Collection[str]) -> None:
     """Raise a ValueError that lists the keys under each kind of mismatch, if there are any."""
-    found = [f"{k.replace('_', ' ')}: {short_list(keys)}" for k, keys in troubles.items() if keys]
+    found = [f"{k.replace('_', ' ')}: {short_list(keys)}" for k, keys in mismatches.items() if keys]
     if found:
         raise ValueError(f"{path}: these weights do not fit the model; {'; '.join(found)}")
 

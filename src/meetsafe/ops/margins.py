@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # `supports` subtracts this share of a logit's distance above the mean of this many top logits.
-DISCOUNT, FIELD = 0.3, 10
+DISCOUNT, TOP_LOGITS = 0.3, 10
 
 
 def margin(logits: Tensor, classes: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def supports(logits: Tensor, discount: float = DISCOUNT) -> Tensor:
     A robust model is unsure of a hard clean image among many classes, but of an attacked one
     between two: the true class and the attacker's. The discount tells these apart.
     """
-    leading = logits.topk(min(FIELD, logits.shape[-1])).values
+    leading = logits.topk(min(TOP_LOGITS, logits.shape[-1])).values
     first, second = leading[..., :1], leading[..., 1:2]
     is_first = torch.arange(logits.shape[-1], device=logits.device) == logits.argmax(-1, True)
     margins = logits - second.where(is_first, first)

@@ -14,7 +14,7 @@ from time import monotonic
 
 from torch import Tensor
 
-from meetsafe.data.depth import Deep
+from meetsafe.data.depth import DeepImage
 from meetsafe.data.images import MOST_DECODERS
 from meetsafe.data.sources import Uploads
 from meetsafe.guard.core import Guard, judge_of
@@ -57,7 +57,7 @@ class _Images(Uploads):
         super().__init__([(image.file.name, image.file.content) for image in images])
         self._decoded = [image.decoded for image in images]
 
-    def pixels(self, row: int) -> Tensor | Deep:
+    def pixels(self, row: int) -> Tensor | DeepImage:
         if isinstance(decoded := self._decoded[row], str):
             raise ValueError(decoded)
         return super().pixels(row) if decoded is None else decoded

@@ -27,10 +27,8 @@ class Logistic(StandardisingHead):
 
     def learn(self, points: Tensor, is_attacked: Tensor, seed: int) -> None:
         found = self.learner().fit(points.cpu().numpy(), is_attacked.numpy())
-        self.weights, self.bias = (
-            points.new_tensor(found.coef_),
-            points.new_tensor(found.intercept_),
-        )
+        self.weights = points.new_tensor(found.coef_)
+        self.bias = points.new_tensor(found.intercept_)
 
     def forward(self, values: Tensor) -> Tensor:
         return self.standardised(values) @ self.weights.T + self.bias

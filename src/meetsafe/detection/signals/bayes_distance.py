@@ -76,7 +76,7 @@ class BayesDistance(Signal):
         self.components, self.references = components, references
         self.distance, self.reduce = distance, reduce
         self.clean = nn.ModuleList(ClassReferences() for _ in features)
-        self._phrase, self._guesses = key, False
+        self._phrase, self._guesses_key = key, False
         # The copies that `redrawn` makes share this cache.
         self._plans: dict[object, Passes] = {}
 
@@ -94,7 +94,7 @@ class BayesDistance(Signal):
 
     def redrawn(self) -> Self:
         other = copy.copy(self)
-        other._guesses = True
+        other._guesses_key = True
         return other
 
     def fit(self, fitting: FittingSet) -> None:
@@ -127,7 +127,7 @@ class BayesDistance(Signal):
 
     def read(self, images: Tensor, trace: Trace, classifier: Classifier) -> list[Tensor]:
         """Return each feature in every pass, shaped (passes, N, channels)."""
-        key = Key.guessed() if self._guesses else Key(bytes(self.secret.tolist()))
+        key = Key.guessed() if self._guesses_key else Key(bytes(self.secret.tolist()))
         return self._plan(classifier).read(images, trace, key, self.passes)
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:

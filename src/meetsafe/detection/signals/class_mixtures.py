@@ -56,6 +56,5 @@ class ClassMixtures(HiddenUnits):
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         own = self.mixture_of[trace.label]
         gaussians = Gaussians(self.log_weights[own], self.means[own], self.precision_roots[own])
-        return (
-            gaussians.negative_log_density(self.standardised(images, trace)) - self.thresholds[own]
-        )[:, None]
+        scores = gaussians.negative_log_density(self.standardised(images, trace))
+        return (scores - self.thresholds[own])[:, None]

@@ -63,9 +63,9 @@ class ClassReferences(Part):
         return torch.cat(parts).mean(1)
 
     def _reduce(self, distances: Tensor, counts: Tensor, reduce: str) -> Tensor:
-        unreal = torch.arange(distances.shape[2], device=counts.device) >= counts[:, None, None]
+        is_padding = torch.arange(distances.shape[2], device=counts.device) >= counts[:, None, None]
         if reduce == "mean":
-            return distances.masked_fill(unreal, 0).sum(2) / counts[:, None]
+            return distances.masked_fill(is_padding, 0).sum(2) / counts[:, None]
         if reduce == "min":
-            return distances.masked_fill(unreal, torch.inf).amin(2)
-        return distances.masked_fill(unreal, torch.nan).nanmedian(2).values
+            return distances.masked_fill(is_padding, torch.inf).amin(2)
+        return distances.masked_fill(is_padding, torch.nan).nanmedian(2).values

@@ -45,6 +45,5 @@ class KernelDensity(HiddenUnits):
 
     def forward(self, images: Tensor, trace: Trace, classifier: Classifier) -> Tensor:
         distances = squared_distances(self.standardised(images, trace), self.references)
-        return -log_density(distances, trace.label[:, None] == self.classes, self.bandwidth)[
-            :, None
-        ]
+        same_class = trace.label[:, None] == self.classes
+        return -log_density(distances, same_class, self.bandwidth)[:, None]

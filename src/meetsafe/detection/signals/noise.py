@@ -16,7 +16,7 @@ from meetsafe.ops.squeezers import LEVELS
 PATCH = 4
 # This is added to every energy, so that smaller ones make no difference. It is in squared grey
 # levels, and is about half the variance of 8-bit rounding.
-SILENCE = 0.04
+ENERGY_OFFSET = 0.04
 SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
 # Images whose shorter side is longer than this are treated as photos.
 LARGE_SIDE = 96
@@ -98,7 +98,9 @@ class Noise(Signal):
         floor, detail = self._floor_and_detail(images).unbind(1)
         level = floor - self.slope * detail
         if len(self.dither_filters):
-            energy = F.conv2d(images, self.dither_filters, None, DITHER_STRIDE).square() + SILENCE
+            energy = (
+                F.conv2d(images, self.dither_filters, None, DITHER_STRIDE).square() + ENERGY_OFFSET
+            )
             highest, middle = energy.log().mean((2, 3)).unbind(1)
             level = level - DITHER_WEIGHT * (highest - middle - WHITE_EXCESS).relu()
         return level[:, None]
@@ -106,7 +108,10 @@ class Noise(Signal):
     def _floor_and_detail(self, images: Tensor) -> Tensor:
         # TF32's rounding error is larger than the floor, so `plain_mode` must have turned it off.
         maps = F.conv2d(images, self.filters, None, self.stride(images))
-        quiet, detail = maps[:, :-1].square().sum(1) + SILENCE, maps[:, -1].square() + SILENCE
+        quiet, detail = (
+            maps[:, :-1].square().sum(1) + ENERGY_OFFSET,
+            maps[:, -1].square() + ENERGY_OFFSET,
+        )
         pairs = quiet[:, 1:] + quiet[:, :-1]
         floor = -(4 / (pairs[..., 1:] + pairs[..., :-1])).mean((1, 2)).log()
         return torch.stack([floor, detail.log().mean((1, 2))], 1)

@@ -51,13 +51,8 @@ class Whitening(Signal):
     def fit(self, fitting: FittingSet) -> None:
         shape, tiles = crop_for(fitting.classifier.geometry.shape, len(fitting.images))
         batches = fitting.images[: max(1, MAX_SAMPLES // tiles)].tracked("Whitening")
-        found = principal_directions(
-            (
-                patches(batch.to(fitting.classifier.device), shape[1:], shape[1:])
-                for batch in batches
-            ),
-            centred=not self.literal,
-        )
+        rows = (patches(b.to(fitting.classifier.device), shape[1:], shape[1:]) for b in batches)
+        found = principal_directions(rows, centred=not self.literal)
         self.centre = found.mean.view(shape)
         if self.literal:
             self.projection = found.directions[-self.directions :]

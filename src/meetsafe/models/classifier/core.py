@@ -21,7 +21,7 @@ from meetsafe.models.classifier.description import Description
 from meetsafe.models.classifier.execution import EXACT, Execution, TunedCopy
 from meetsafe.models.classifier.layers import LOGITS, Layer, unknown_layer, watching
 from meetsafe.models.classifier.modes import eval_mode, running
-from meetsafe.models.classifier.outputs import Squashes, find_scores, to_logits
+from meetsafe.models.classifier.outputs import SoftmaxRecorder, find_scores, to_logits
 from meetsafe.models.classifier.tuning import fastest_copy
 from meetsafe.models.model import ANY_BATCH, Model
 from meetsafe.ops.devices import working_device
@@ -99,7 +99,14 @@ class Classifier:
         return self.given_batch_size or usual
 
     def run_with(self, execution: Execution) -> Self:
-        """Return the same classifier, run in another way. Tuned copies are made on first use."""
+        """Change how the model is run. A tuned copy is made when it is first needed.
+
+        Args:
+            execution: Whether to use a tuned copy or low precision, and which random draws.
+
+        Returns:
+            A classifier of the same model.
+        """
         if execution is self.execution:
             return self
         key = self.module, execution.low_precision
@@ -161,9 +168,9 @@ class Classifier:
     def forward(self, images: Tensor) -> Tensor:
         """Call the module once, in whatever mode it is in, and return its logits."""
         form = self.description.form
-        with Squashes() if form == "squashed" else nullcontext() as squashes:
+        with SoftmaxRecorder() if form == "squashed" else nullcontext() as recorder:
             scores = self.raw_scores(images)
-        return to_logits(squashes.before.reshape_as(scores) if squashes else scores, form)
+        return to_logits(recorder.before.reshape_as(scores) if recorder else scores, form)
 
     def raw_scores(self, images: Tensor) -> Tensor:
         """Call the module once, and return its own scores, which may be probabilities."""

@@ -68,13 +68,9 @@ def watching(
 def _width(module: nn.Module) -> tuple[int, bool] | None:
     """Return a layer's number of output channels and whether they are last, if it declares them."""
     is_leaf = isinstance(module, Bayesian) or not any(module.children())
-    for attribute, last in [
-        ("out_channels", False),
-        ("num_features", False),
-        ("out_features", True),
-    ]:
+    for attribute in ("out_channels", "num_features", "out_features"):
         if isinstance(width := getattr(module, attribute, None), int) and is_leaf:
-            return width, last
+            return width, attribute == "out_features"
     return (module.normalized_shape[-1], True) if isinstance(module, nn.LayerNorm) else None
 
 

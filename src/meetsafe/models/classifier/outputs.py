@@ -48,7 +48,7 @@ def find_scores(output: Any, count: int) -> Tensor:
     return found[0].reshape(count, -1)
 
 
-class Squashes(TorchFunctionMode):
+class SoftmaxRecorder(TorchFunctionMode):
     """Records the last softmax or sigmoid that runs.
 
     Probabilities round to 0 and 1, which destroys margins and gradients. The logits that went into
@@ -70,16 +70,16 @@ class Squashes(TorchFunctionMode):
         return result
 
 
-def output_form(scores: Tensor, squashes: Squashes, *, scripted: bool) -> OutputForm:
+def output_form(scores: Tensor, recorder: SoftmaxRecorder, *, scripted: bool) -> OutputForm:
     """Decide from a model's scores whether it gives logits or probabilities."""
     if scores.min() < 0 or scores.max() > 1:
         return "logits"
-    if torch.equal(squashes.after.flatten().to(scores), scores.flatten()):
+    if torch.equal(recorder.after.flatten().to(scores), scores.flatten()):
         return "squashed"
     if scores.shape[1] == 1:
         # One logit in [0, 1] looks like a probability. It counts as one only if a sigmoid ran, or
         # if the model is scripted, which hides its operations.
-        return "probabilities" if scripted or squashes.after.numel() == len(scores) else "logits"
+        return "probabilities" if scripted or recorder.after.numel() == len(scores) else "logits"
     sums_to_one = (scores.float().sum(1) - 1).abs().max() < SUM_TOLERANCE
     return "probabilities" if sums_to_one else "logits"
 

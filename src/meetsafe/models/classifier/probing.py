@@ -8,7 +8,7 @@ from meetsafe.models.classifier.core import Classifier
 from meetsafe.models.classifier.description import Description
 from meetsafe.models.classifier.layers import survey
 from meetsafe.models.classifier.modes import eval_mode, full_float32
-from meetsafe.models.classifier.outputs import Squashes, output_form
+from meetsafe.models.classifier.outputs import SoftmaxRecorder, output_form
 from meetsafe.ops.closeness import agree
 from meetsafe.support.randomness import seeded
 
@@ -19,10 +19,10 @@ def probed(classifier: Classifier) -> Classifier:
     """Return the classifier with its description filled in."""
     module, probe = classifier.module, classifier.model.one_batch(classifier.probe())
     with eval_mode(module), seeded(classifier.seed, classifier.module_device):
-        with Squashes() as squashes, survey(module, len(probe)) as layers:
+        with SoftmaxRecorder() as recorder, survey(module, len(probe)) as layers:
             scores = classifier.raw_scores(probe)
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
-        found = Description(output_form(scores, squashes, scripted=scripted), scores.shape[1])
+        found = Description(output_form(scores, recorder, scripted=scripted), scores.shape[1])
         classifier = replace(classifier, description=found)
         logits = classifier.forward(probe)
         if is_random := not agree(logits, classifier.forward(probe), 1e-5):

@@ -121,10 +121,10 @@ def wrap(
     clean = with_depth(geometries[0], source, options.get("depth"))
     geometries = [replace(each, depth=clean.depth, dark=clean.dark) for each in geometries]
     classifier = _first_that_works(partial(make, loaded), geometries)
-    return _vetted(classifier, source, options, warn), source
+    return _validated(classifier, source, options, warn), source
 
 
-def _vetted(
+def _validated(
     classifier: Classifier, source: Source | None, options: InputOptions, say: Callable[[str], None]
 ) -> Classifier:
     """Give a timm module its own normalisation, and refuse a model that is unsuitable."""
@@ -193,7 +193,7 @@ def wrap_sentinel(
             options.setdefault("device", guarded.module_device)
         loaded, like_guarded = _loaded(model, options), ArraySource(guarded.probe(), None)
         sentinel = _first_that_works(taking, _geometries(loaded, like_guarded, options.get("size")))
-        sentinel = _vetted(sentinel, source, options, lambda text: warn(_about_sentinel(text)))
+        sentinel = _validated(sentinel, source, options, lambda text: warn(_about_sentinel(text)))
     except ValueError as error:
         raise ValueError(_about_sentinel(str(error))) from error
     own, other = sentinel.classes.count, guarded.classes.count

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from meetsafe.data.images import spread_rows
 from meetsafe.data.sources import Source
 from meetsafe.models.classifier.core import Classifier
-from meetsafe.models.classifier.outputs import Squashes, find_scores
+from meetsafe.models.classifier.outputs import SoftmaxRecorder, find_scores
 
 HEAD_NAME = re.compile(
     r"(^|\.)(fc\d?|heads?|head_dist|classifier|classif|last_linear|linear)(\.|$)"
@@ -121,18 +121,18 @@ def _is_multi_label(classifier: Classifier) -> bool:
     if getattr(config, "problem_type", None) == "multi_label_classification":
         return bool(getattr(config, "num_labels", 1) > 1)
     outputs: list[Any] = []
-    with _hooked({module: lambda *call: outputs.append(call[-1])}), Squashes() as squashes:
+    with _hooked({module: lambda *call: outputs.append(call[-1])}), SoftmaxRecorder() as recorder:
         logits = classifier(classifier.probe()[:1])
     if isinstance(module, torch.jit.ScriptModule):
         # Scripted code cannot be watched while it runs, but its last step can be read.
         graph = module.inlined_graph
         ends_so = next(graph.outputs()).node().kind().startswith("aten::sigmoid")
         return bool(ends_so and logits.min() >= 0)
-    if not outputs or not squashes.is_sigmoid:
+    if not outputs or not recorder.is_sigmoid:
         return False
     scores = find_scores(outputs[-1], classifier.model.batch_limits[0])
     return scores.shape[1] > 1 and torch.equal(
-        squashes.after.flatten().to(scores), scores.flatten()
+        recorder.after.flatten().to(scores), scores.flatten()
     )
 
 

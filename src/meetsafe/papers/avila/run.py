@@ -17,8 +17,9 @@ from meetsafe.papers.report import write_report
 from meetsafe.team import Team
 
 INTRODUCTION = (
-    "Ávila et al. (2025). BLL has a Bayesian last layer and Full only Bayesian layers. Re is mean-field "
-    "and MNF multiplicative normalising flows. Cau and Gum are the Cauchy and Gumbel priors."
+    "Ávila et al. (2025). BLL has a Bayesian last layer and Full only Bayesian layers. Re is "
+    "mean-field and MNF multiplicative normalising flows. Cau and Gum are the Cauchy and Gumbel "
+    "priors."
 )
 
 

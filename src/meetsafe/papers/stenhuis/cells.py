@@ -14,7 +14,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.losses import Goal
 from meetsafe.auditing.outcomes import dead_gradients
 from meetsafe.auditing.runs import Cell
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.labels import find_labels
 from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.registry import DETECTORS
@@ -57,7 +57,7 @@ class Cells(ModelCells[Scale]):
         if (labels := find_labels(source, test.labels, model.classes)) is None:
             raise ValueError(f"the test images of {setup.data} have no labels")
         # They are shuffled, because the writers of MNIST's test set change half way through.
-        unseen = unseen_by(Distinct.of(model.images(source), job.seed), [model])
+        unseen = unseen_by(UniqueImages.of(model.images(source), job.seed), [model])
         fitting, rest = unseen[: scale.fitted], unseen[scale.fitted :][: scale.clean]
         if len(rest) == 0:
             raise ValueError(f"{setup.data} needs more than {scale.fitted:,} test images")

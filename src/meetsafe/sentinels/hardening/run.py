@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
 from meetsafe.models.checkpoints import Checkpoint
@@ -80,7 +80,7 @@ def run_hardening(
     Raises:
         ValueError: If there are too few images, or `path` holds anything but this job's checkpoint.
     """
-    distinct = Distinct.of(images, job.seed)
+    distinct = UniqueImages.of(images, job.seed)
     if len(distinct) < FEWEST_IMAGES:
         raise ValueError(
             f"hardening needs at least {FEWEST_IMAGES} distinct images, and thousands to do well; "
@@ -111,7 +111,7 @@ def run_hardening(
             model = untrained(examples, ARCHITECTURE, width, job.seed)
             if geometry != teacher.geometry:
                 # Hashes at the sentinel's own size let a guard on any other model know them too.
-                at_own_size = Distinct.of(replace(training, geometry=geometry), job.seed)
+                at_own_size = UniqueImages.of(replace(training, geometry=geometry), job.seed)
                 model = replace(model, trained_on=at_own_size.hashes)
             start, network = first_checkpoint(model, examples, facts, steps=1), model.module
         else:
