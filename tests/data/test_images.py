@@ -249,3 +249,15 @@ def test_files_decoded_in_threads_keep_their_order_and_errors(tmp_path):
     images[9] = 0
     assert torch.equal(torch.cat([batch.pixels for batch in batches]), images)
     assert [batch.errors for batch in batches] == [{}, {}, {1: "the file is empty"}, {}, {}, {}]
+
+
+@pytest.mark.parametrize("form", ["tensors", "pictures", "paths"])
+def test_a_loader_of_lists_loses_no_image(form, tmp_path):
+    items = list(IMAGES) if form == "tensors" else [Image.fromarray(each) for each in LAST]
+    if form == "paths":
+        paths = [str(tmp_path / f"{index}.png") for index in range(len(items))]
+        for item, path in zip(items, paths, strict=True):
+            item.save(path)
+        items = paths
+    loader = DataLoader(items, batch_size=3, collate_fn=list)
+    torch.testing.assert_close(read(loader), IMAGES if form == "tensors" else BYTES / 255)

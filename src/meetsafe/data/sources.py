@@ -20,7 +20,7 @@ from torch.utils.data import Dataset, IterableDataset
 from meetsafe.data.arrays import Array, as_batch, as_tensor, label_array
 from meetsafe.data.decode import decoded
 from meetsafe.data.depth import DeepImage
-from meetsafe.data.folders import find_images
+from meetsafe.data.folders import IMAGE_SUFFIXES, find_images
 from meetsafe.ops.squeezers import from_levels, to_bytes
 from meetsafe.support.feedback import first_line
 
@@ -269,13 +269,21 @@ def sources(
         yield ItemSource(images, channels)
     elif isinstance(images, Iterable) and not isinstance(images, bytes | Mapping):
         for item in images:
-            batch, batch_labels = _split_item(item)
+            # A list of nothing but images is a batch, not an image and its label.
+            is_batch = isinstance(item, list) and len(item) > 1 and all(map(_is_one_image, item))
+            batch, batch_labels = (item, None) if is_batch else _split_item(item)
             yield from sources(batch, channels, batch_labels, untrusted=untrusted)
     else:
         raise ValueError(
             "images must be a tensor, an array, PIL images, paths, a folder, a Dataset or a "
             f"DataLoader, not {type(images).__name__}"
         )
+
+
+def _is_one_image(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return Path(value).suffix.lower() in IMAGE_SUFFIXES
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) == 3
 
 
 def _is_indexed(images: Any) -> bool:
