@@ -20,18 +20,18 @@ ENERGY_OFFSET = 0.04
 SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
 # Images whose shorter side is longer than this are treated as photos.
 LARGE_SIDE = 96
-# The log energy at the highest frequency exceeds that at a middle one by less than WHITE_EXCESS for
-# white noise, and by 0.3 to 1 for dithering. Any further excess, times DITHER_WEIGHT, is subtracted
-# from the floor.
-WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 0.08, 25.0, 3
+# The log energy at a high frequency exceeds that at a middle one by less than WHITE_EXCESS for
+# white noise, and by 0.2 to 1.2 for dithering. Any further excess, times DITHER_WEIGHT, is
+# subtracted from the floor.
+WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 0.06, 30.0, 3
 
 
 def _dither_filters() -> Tensor:
-    """Return 4x4 cosine filters of the highest frequency and a middle one, in chroma."""
+    """Return 4x4 cosine filters of a high frequency and a middle one, in chroma."""
     places = torch.arange(PATCH)
     waves = F.normalize((math.pi * places[:, None] * (places + 0.5) / PATCH).cos())
     colour = F.normalize(torch.tensor([1.0, -2.0, 1.0]), dim=0).view(3, 1, 1)
-    return LEVELS * torch.stack([colour * waves[i].outer(waves[j]) for i, j in [(3, 3), (1, 2)]])
+    return LEVELS * torch.stack([colour * waves[i].outer(waves[j]) for i, j in [(2, 3), (1, 1)]])
 
 
 def patch_rows(batches: Iterable[Tensor], count: int, side: int) -> Iterator[Tensor]:
@@ -52,8 +52,8 @@ class Noise(Signal):
     image has some, and a perturbation leaves none. Detailed images have a higher floor by nature,
     so the part that their energy in a mid-variance direction predicts is taken off.
 
-    In colour photos, dithering is not counted. It is told apart by having more energy at the
-    highest frequency than at middle ones, which neither gradients nor white noise have.
+    In colour photos, dithering is not counted. It is told apart by having more energy at a
+    high frequency than at middle ones, which neither gradients nor white noise have.
     """
 
     kind = "noise"
@@ -101,8 +101,8 @@ class Noise(Signal):
             energy = (
                 F.conv2d(images, self.dither_filters, None, DITHER_STRIDE).square() + ENERGY_OFFSET
             )
-            highest, middle = energy.log().mean((2, 3)).unbind(1)
-            level = level - DITHER_WEIGHT * (highest - middle - WHITE_EXCESS).relu()
+            high, middle = energy.log().mean((2, 3)).unbind(1)
+            level = level - DITHER_WEIGHT * (high - middle - WHITE_EXCESS).relu()
         return level[:, None]
 
     def _floor_and_detail(self, images: Tensor) -> Tensor:
