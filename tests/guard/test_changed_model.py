@@ -53,6 +53,14 @@ def test_every_use_refuses_changed_weights(model, guard_file, clean, tmp_path, c
             use()
 
 
+def test_a_change_to_an_integer_buffer_is_noticed(model, clean):
+    model.register_buffer("order", torch.arange(10))
+    guard = fit(model, clean[:60])
+    model.order.data[:2] = torch.tensor([1, 0])
+    with pytest.raises(ValueError, match="model's weights changed"):
+        guard(clean[:1])
+
+
 def test_a_move_to_another_type_or_layout_is_followed(model, clean):
     guard = fit(model, clean[:100])
     before = guard(clean[:9]).score

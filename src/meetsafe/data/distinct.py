@@ -72,6 +72,3 @@ class UniqueImages:
         # Calibration reads in the source's own order, which a disk serves faster.
         rest = learned + np.argsort(self.images.rows[learned:])
         return self[:learned], self[rest]
-
-
-Distinct = UniqueImages

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meetsafe.data.distinct import Distinct
+from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.images import ImageSet
 from meetsafe.data.labels import Labels
 from meetsafe.detection.fitting_set import FittingSet
@@ -33,7 +33,7 @@ def fit_guard(
 ) -> Judge:
     """Fit and calibrate a new scorer. Labels only check that model and images belong together."""
     classifier, detector = scorer.classifier, scorer.detector
-    distinct = unseen_by(Distinct.of(images, classifier.seed), scorer.classifiers)
+    distinct = unseen_by(UniqueImages.of(images, classifier.seed), scorer.classifiers)
     learned, held_out = distinct.split(rate, *detector.image_range)
     fast, findings = judging_execution(scorer, exact=exact), dict[str, Any]()
     if labels is not None:

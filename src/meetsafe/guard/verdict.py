@@ -1,8 +1,8 @@
 """What a guard says about images."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -38,12 +38,14 @@ class Verdict:
 
     @staticmethod
     def of(scores: Scores, scorer: Scorer) -> "Verdict":
-        widths, index = Counter(scorer.names), scores.flagged.long()
-        blocks = scores.values.split(list(widths.values()), 1)
-        signals = {name: block.squeeze(1) for name, block in zip(widths, blocks, strict=True)}
+        """Name the scorer's values, and find the signal behind each flag."""
+        names, index = scorer.names, scores.flagged.long()
+        runs = [(name, len(list(run))) for name, run in groupby(names)]
+        blocks = scores.values.split([width for _, width in runs], 1)
+        signals = {name: block.squeeze(1) for (name, _), block in zip(runs, blocks, strict=True)}
         if scores.flagged.any():
             column = scorer.most_unusual(scores.values.to(scorer.classifier.device)).cpu()
-            index = torch.repeat_interleave(torch.tensor(list(widths.values())))[column]
+            index = torch.tensor([list(signals).index(name) for name in names])[column]
         return Verdict(*scores[:5], signals, index)
 
     def __len__(self) -> int:

@@ -43,8 +43,9 @@ def checksum(network: nn.Module) -> bytes:
                 seen.add(child)
                 modules.append(child)
         for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None and tensor.is_floating_point():
-                parts.append(_row_sums(tensor))
+            # An integer scalar is a batch norm's counter, which plays no part in a prediction.
+            if tensor is not None and (tensor.ndim or tensor.is_floating_point()):
+                parts.append(_row_sums(tensor.dequantize() if tensor.is_quantized else tensor))
     if len({part.device for part in parts}) > 1:
         parts = [part.cpu() for part in parts]
     sums = torch.cat(parts or [torch.empty(0)])
