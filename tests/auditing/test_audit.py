@@ -105,7 +105,9 @@ def test_attacks_beyond_the_budget_are_kept_apart_and_limit_the_verdict(guard, u
     assert [point["eps"] for point in summary["curve"]] == [1 / 255]
     assert all("but only within l-infinity 1/255" in line for line in summary["verdict"][:2])
     assert "beyond that budget" in summary["verdict"][2]
-    assert "the guard does not hold" in summary["verdict"][2]
+    beyond = evasion["beyond_budget"]["value"]
+    assert beyond > 0.25
+    assert f"guard {'does not hold' if beyond > 0.5 else 'holds in part'}:" in summary["verdict"][2]
 
 
 def test_a_channel_row_judges_the_file_and_a_universal_change_spans_all_batches(

@@ -85,6 +85,7 @@ def test_supervised_heads_match_scikit_learn(kind, oracle):
 def test_a_column_that_is_flat_in_its_tail_does_not_magnify_rounding(seed):
     values = torch.randn(1000, 2, generator=torch.Generator().manual_seed(seed)).double()
     (head := TailMaximum(noise_tolerant=["a"])).fit(samples(values, noisy=values + 9))
-    (scale := AlarmScale()).fit(head(values), [0.017, 0.083])
+    (scale := AlarmScale()).shares = torch.tensor([0.17, 0.83])
+    scale.fit(head(values), 0.1)
     assert torch.allclose(scale(head(values)), scale(head(values + 1e-7)), atol=1e-5)
     assert scale(head(values))[:, 0].max() <= -1 + 1e-9

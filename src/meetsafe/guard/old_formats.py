@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from meetsafe.models.classifier import Classifier
-from meetsafe.ops.neighbours import MAX_DIMENSION
 from meetsafe.support.feedback import warn
 
 Header = dict[str, Any]
@@ -49,7 +48,7 @@ def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     for place, signal in enumerate(detector["signals"]):
         tensors[f"detector.signals.{place}.dither_filters"] = torch.empty(0)
         if signal["kind"] == "lid":
-            signal["at_ties"] = MAX_DIMENSION
+            signal["resolution"] = 0.0
         signal |= {f"chosen_{name}": signal[name] for name in OVERWRITTEN.get(signal["kind"], ())}
         if signal["kind"] == "uncertainty":
             signal["chosen_layer"] = signal.pop("layer")

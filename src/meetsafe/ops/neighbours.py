@@ -78,14 +78,10 @@ def outlier_factor(
     return densities[rows].mean(1) * reach
 
 
-def intrinsic_dimension(
-    queries: Tensor, references: Tensor, k: int, at_ties: float = 0.0
-) -> Tensor:
+def intrinsic_dimension(queries: Tensor, references: Tensor, k: int, floor: float = 0.0) -> Tensor:
     """Return the maximum-likelihood estimate of LID (Ma et al. 2018).
 
-    A query that coincides with all its neighbours gets `at_ties`: a single point has dimension 0.
+    Distances below `floor` count as that much, so that rounding cannot decide the estimate.
     """
-    distances = nearest(queries, references, k)[0]
-    logs = (distances + DUPLICATE_REACH).log()
-    dimension = 1 / (logs.amax(1) - logs.mean(1)).clamp(min=1 / MAX_DIMENSION)
-    return dimension.where(distances.amax(1) > 0, at_ties)
+    logs = (nearest(queries, references, k)[0].clamp(min=floor) + DUPLICATE_REACH).log()
+    return 1 / (logs.amax(1) - logs.mean(1)).clamp(min=1 / MAX_DIMENSION)

@@ -20,10 +20,10 @@ ENERGY_OFFSET = 0.04
 SAMPLE, SAMPLE_VALUES = 1000, 20_000_000
 # Images whose shorter side is longer than this are treated as photos.
 LARGE_SIDE = 96
-# The log energy at a high frequency exceeds that at a middle one by less than WHITE_EXCESS for
-# white noise, and by 0.2 to 1.2 for dithering. Any further excess, times DITHER_WEIGHT, is
-# subtracted from the floor.
-WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 0.06, 30.0, 3
+# In white noise, the mean log energy at a high frequency exceeds that at a middle one by chance
+# alone: by less than WHITE_EXCESS over the root of the number of places, which is three deviations.
+# In dithering it does so by 0.2 to 1.2. Any further excess, times DITHER_WEIGHT, lowers the floor.
+WHITE_EXCESS, DITHER_WEIGHT, DITHER_STRIDE = 9.0, 40.0, 2
 
 
 def _dither_filters() -> Tensor:
@@ -102,7 +102,8 @@ class Noise(Signal):
                 F.conv2d(images, self.dither_filters, None, DITHER_STRIDE).square() + ENERGY_OFFSET
             )
             high, middle = energy.log().mean((2, 3)).unbind(1)
-            level = level - DITHER_WEIGHT * (high - middle - WHITE_EXCESS).relu()
+            by_chance = WHITE_EXCESS / math.sqrt(energy.shape[2] * energy.shape[3])
+            level = level - DITHER_WEIGHT * (high - middle - by_chance).relu()
         return level[:, None]
 
     def _floor_and_detail(self, images: Tensor) -> Tensor:
