@@ -11,7 +11,7 @@ Row = dict[str, Any]
 Writer = Callable[[Row], object]
 
 COLUMNS = ("file", "label", "class_name", "flagged", "p_value", "score", "signal", "error")
-TABLE = "{:<8} {:>8}  {:<12} {:<24} {}"
+TABLE = "{:<8} {:>8}  {:<14} {:<24} {}"
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
