@@ -75,9 +75,8 @@ def _with_sentinels(
     columns = [place for place, name in enumerate(scorer.names) if name in kept.names]
     if kept.detector.names != scorer.detector.names:
         _fit_head(kept, fast, images, values[:, columns])
-    widths = [len(each.names) for each in kept.sentinels]
-    parts = shares.split([len(shares) - sum(widths), *widths])
-    for scale, part in zip((kept.scale, *(s.scale for s in kept.sentinels)), parts, strict=True):
+    scales = kept.scale, *(sentinel.scale for sentinel in kept.sentinels)
+    for scale, (part,) in zip(scales, kept.divided(shares[None]), strict=True):
         scale.shares = part
     _fit_scales(kept, clean[:, columns], rate)
     threshold = kept.alarms(clean[:, columns]).amax(1).quantile(1 - rate)

@@ -123,7 +123,7 @@ class Scorer(nn.Module):
         return values.to(self.classifier.device), logits.to(self.classifier.device)
 
     def divided(self, values: Tensor) -> list[Tensor]:
-        """Split values into the detector's columns and each sentinel's."""
+        """Split values or alarms into the detector's columns and each sentinel's."""
         widths = [len(each.names) for each in self.sentinels]
         return list(values.split([values.shape[1] - sum(widths), *widths], 1))
 

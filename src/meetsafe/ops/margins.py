@@ -13,6 +13,11 @@ def margin(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
 
 
+def agreement(scores: Tensor, classes: Tensor) -> float:
+    """Return the share of rows whose highest score is for the given class."""
+    return float((scores.argmax(1) == classes).float().mean())
+
+
 def supports(logits: Tensor, discount: float = DISCOUNT) -> Tensor:
     """Return each class's margin, minus a share of its distance above the mean top logit.
 

@@ -14,7 +14,7 @@ from meetsafe.models.classifier.setup import checked
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike
 from meetsafe.ops.kernel_ridge import fit_ridge, kernel
-from meetsafe.ops.margins import margin
+from meetsafe.ops.margins import agreement, margin
 from meetsafe.sentinels.base import Request, Sentinel
 from meetsafe.support.storage import PathLike
 
@@ -78,15 +78,16 @@ class BackboneSentinel(Sentinel):
         if not outputs.isfinite().all():
             raise ValueError("the backbone gives NaN or infinite outputs; choose another")
         labels, self.targets = logits.argmax(1), logits.softmax(1)
-        self.centre = self._features(outputs).mean(0)
-        self.references = F.normalize(self._features(outputs) - self.centre)
+        features = self._features(outputs)
+        self.centre = features.mean(0)
+        self.references = F.normalize(features - self.centre)
         scores = self._learn()
-        if outputs.shape == logits.shape and _agreement(outputs, labels) >= _agreement(
+        if outputs.shape == logits.shape and agreement(outputs, labels) >= agreement(
             scores, labels
         ):
             scores, self.references = outputs, outputs.new_empty(0)
             self.targets, self.weights = outputs.new_empty(0), outputs.new_empty(0)
-        self.agreement = _agreement(scores, labels)
+        self.agreement = agreement(scores, labels)
         ratio = margin(scores, labels).std() / margin(logits, labels).std()
         self.margin_ratio = EXPECTED_SHARE * ratio.nan_to_num(0, 0, 0)
         return self._values(scores, Trace(logits, labels))
@@ -127,7 +128,3 @@ class BackboneSentinel(Sentinel):
         probabilities = scores if len(self.references) else scores.softmax(1)
         belief = probabilities.gather(1, trace.label[:, None])[:, 0]
         return torch.stack([-belief, self.margin_ratio * model - own], 1)
-
-
-def _agreement(scores: Tensor, labels: Tensor) -> float:
-    return float((scores.argmax(1) == labels).float().mean())
