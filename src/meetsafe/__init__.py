@@ -7,7 +7,8 @@ from meetsafe.support.feedback import MeetSafeWarning
 
 if TYPE_CHECKING:
     from meetsafe import bayes
-    from meetsafe.api.attacking import attack, audit
+    from meetsafe.api.attacking import attack
+    from meetsafe.api.auditing import audit
     from meetsafe.api.guarding import export, fit, load
     from meetsafe.api.hardening import harden
     from meetsafe.attacks.base import AttackResult
@@ -31,7 +32,8 @@ __all__ = [
     "load",
 ]
 _MODULES = {
-    "api.attacking": ("attack", "audit"),
+    "api.attacking": ("attack",),
+    "api.auditing": ("audit",),
     "api.guarding": ("export", "fit", "load"),
     "api.hardening": ("harden",),
     "attacks.base": ("AttackResult",),

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from meetsafe.api.attacking import attack, audit
+from meetsafe.api.attacking import attack
+from meetsafe.api.auditing import audit
 from meetsafe.api.guarding import fit
 from meetsafe.cli.demo.picture import save_picture
 from meetsafe.models.assets import CLASS_NAMES, SENTINEL, fashion_mnist, model
