@@ -93,6 +93,22 @@ def test_results_are_8_bit_inside_the_budget_and_rechecked(model, few, method, n
 
 
 @every_attack
+def test_only_a_harmless_class_is_a_win(model, few, method, norm):
+    (images, labels), harmless = few, torch.tensor([int(few[1][0]), 8])
+    result = run(model, few, method, norm, harmless=harmless, **ENOUGH.get(method, {}))
+    others, logits = (
+        ~torch.isin(labels, harmless),
+        torch.stack([model(images), model(result.images)]),
+    )
+    assert torch.equal(result.success, torch.isin(logits[1].argmax(1), harmless) & others)
+    assert torch.equal(result.images[~others], images[~others])
+    before, after = logits.log_softmax(2)[:, others][..., harmless].logsumexp(2).mean(1)
+    assert after > before
+    if method not in ROUGH | {"fgsm", "square", "universal"}:
+        assert result.success.sum() >= 0.7 * others.sum()
+
+
+@every_attack
 def test_success_on_a_guard_means_wrong_and_not_flagged(guard, few, method, norm):
     result = run(guard, few, method, norm, **brief(method))
     verdict = guard(result.images)
@@ -141,6 +157,9 @@ def test_predictions_stand_in_for_missing_labels(model, few):
         ("pgd", {"eps": "8/255", "steps": 0}, "steps must"),
         ("pgd", {"eps": "8/255", "target": 10}, "target must"),
         ("pgd", {"eps": "8/255", "stepz": 1}, "unknown option 'stepz'; did you mean 'steps'"),
+        ("pgd", {"eps": "8/255", "harmless": [10]}, "harmless must"),
+        ("pgd", {"eps": "8/255", "harmless": 1, "target": 1}, "not both"),
+        ("pgd", {"eps": "8/255", "harmless": range(10)}, "nothing to attack"),
         ("ddn", {"norm": "linf"}, "works in l2"),
         ("pdg", {}, "unknown attack"),
     ],

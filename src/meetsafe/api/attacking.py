@@ -41,6 +41,16 @@ def labels_or_predictions(
     return labels.indices, True
 
 
+def _allowed(objective: Objective, harmless: Any, target: Any) -> tuple[int, ...]:
+    """Return the classes that count as a win, or none if every wrong class does."""
+    if harmless is None:
+        return objective.harmless if target is None else ()
+    given, classes = np.atleast_1d(harmless), objective.classifier.classes
+    if len(given) and target is not None:
+        raise ValueError("give target or harmless, not both")
+    return tuple(class_indices(given, len(given), classes, "harmless").unique().tolist())
+
+
 @plain_mode()
 def campaign(
     model: ModelLike | Guard, images: Any, labels: Any = None, method: str = "pgd", **options: Any
@@ -81,7 +91,13 @@ def campaign(
     if (target := shared["target"]) is not None:
         each = [target] * len(source) if np.ndim(target) == 0 else target
         targets = class_indices(each, len(source), classifier.classes, "target")
-    goal, exact, key_known = Goal(truth, targets), shared["exact"], shared["key_known"]
+    goal = Goal(truth, targets, allowed=_allowed(objective, shared["harmless"], target))
+    if not goal.possible.any():
+        raise ValueError(
+            "every image has a harmless label, so there is nothing to attack; give images of the "
+            "other classes"
+        )
+    exact, key_known = shared["exact"], shared["key_known"]
     return Campaign(
         search, objective, classifier.images(source), goal, budget, seed, exact, key_known
     )
@@ -97,6 +113,7 @@ def attack(
     norm: str | None = None,
     eps: float | str | None = None,
     target: Any = None,
+    harmless: Any = None,
     channel: str | None = None,
     seed: int = 0,
     quantise: bool = True,
@@ -116,6 +133,9 @@ def attack(
         eps: The budget in [0, 1] pixel units, such as 0.5 or "8/255". A least-norm attack needs
             none, and one with a budget of its own, such as "patch", refuses it.
         target: A class to reach, or one for each image.
+        harmless: Classes, by name or index, of which any one must be reached. Images that already
+            have such a label are left alone, and do not count as successes. By default they are the
+            guard's own harmless classes, unless there is a target.
         channel: What happens to the result before the model gets it: "jpeg:75" saves it as JPEG,
             "resize:1" enlarges it by a pixel, and "size:320" makes the attack at that size.
         seed: The seed for random starts.
@@ -131,6 +151,7 @@ def attack(
         ValueError: An option or the budget is wrong, or an image cannot be read.
     """
     given: dict[str, Any] = {"norm": norm, "eps": eps, "target": target, "channel": channel}
+    given |= {"harmless": harmless}
     given |= {"seed": seed, "quantise": quantise, "exact": exact, "key_known": key_known}
     planned = campaign(model, images, labels, method, **given, **options)
     return planned.run(images.device if isinstance(images, Tensor) else "cpu")

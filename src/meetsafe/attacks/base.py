@@ -128,7 +128,10 @@ class Attack(ABC):
         seed = int(torch.randint(2**62, (), generator=task.generator))
         with seeded(seed, task.objective.classifier.module_device):
             searched = self.as_searched(task)
-            sent = task.budget.admit(self.search(searched), searched.clean)
+            found = searched.clean.clone()
+            if (possible := task.goal.possible).any():
+                found[possible] = self.search(searched[possible]).to(found)
+            sent = task.budget.admit(found, searched.clean)
         images, distance = self.received(sent, task), task.budget.distance(sent, searched.clean)
         success = task.goal.is_met(*task.objective.decide(images))
         return AttackResult(images, success, distance, task.budget)

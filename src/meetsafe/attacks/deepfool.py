@@ -23,12 +23,9 @@ def nearest_boundary(
     with torch.enable_grad():
         leaf = point.detach().requires_grad_()
         logits = task.unguarded().respond(leaf).logits
-        fooled, gaps = task.goal.fooled(logits.detach()), task.goal.margin(logits)[:, None]
-        if task.goal.targets is None:
-            own = task.goal.labels[:, None]
-            others = logits.scatter(1, own, -torch.inf)
-            gaps = others.topk(max(1, min(candidates, logits.shape[1]) - 1)).values
-            gaps = gaps - logits.gather(1, own)
+        fooled, classes = task.goal.fooled(logits.detach()), max(1, candidates - 1)
+        leader = task.goal.split(logits)[1].amax(1, keepdim=True)
+        gaps = logits.gather(1, task.goal.ranked(logits.detach(), classes)) - leader
         shortest = Best(torch.zeros_like(point))
         for gap in () if fooled.all() else gaps.unbind(1):
             gradient = gradient_of(gap, leaf, keep_graph=True)

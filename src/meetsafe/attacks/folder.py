@@ -142,6 +142,7 @@ def described(campaign: Campaign) -> Entry:
         "norm": budget.norm,
         "eps": budget.eps if budget.bounded else None,
         "channel": channel,
+        "harmless": list(campaign.goal.allowed),
         "seed": campaign.seed,
     }
 

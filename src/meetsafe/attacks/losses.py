@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.objective import Response
-from meetsafe.ops.margins import margin
+from meetsafe.ops.devices import constant
 
 # A win by less than this share of the largest logit could be undone by another batch's rounding.
 SAFE_MARGIN = 1e-5
 # How far past the class boundary, and under each alarm, a search on a guard keeps pushing.
 MARGIN_HINGE, ALARM_HINGE = 0.1, 0.05
+
+
+def is_among(labels: Tensor, classes: tuple[int, ...]) -> Tensor:
+    """Return whether each label is one of these classes."""
+    return (labels[:, None] == constant(labels, classes)).any(1)
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,14 @@ class Goal:
         labels: The true class of each image.
         targets: The class that each image should get, if the attack is targeted.
         confidence: The logit margin that a search must reach.
+        allowed: The only classes that count as a win, such as the harmless ones. If it is empty,
+            all do. An image whose label is among them has nothing to win.
     """
 
     labels: Tensor
     targets: Tensor | None = None
     confidence: float = 0.0
+    allowed: tuple[int, ...] = ()
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         targets = None if self.targets is None else self.targets[rows]
@@ -36,6 +44,35 @@ class Goal:
     def to(self, device: torch.device) -> Self:
         targets = None if self.targets is None else self.targets.to(device)
         return replace(self, labels=self.labels.to(device), targets=targets)
+
+    @property
+    def targeted(self) -> bool:
+        """Whether only some of the wrong classes count as a win."""
+        return self.targets is not None or bool(self.allowed)
+
+    @property
+    def possible(self) -> Tensor:
+        """Whether each image has something to win."""
+        return ~is_among(self.labels, self.allowed)
+
+    def wanted(self, logits: Tensor) -> Tensor:
+        """Return a mask, shaped like the logits, of the classes that the search aims at."""
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        if self.targets is not None:
+            return classes == self.targets[:, None]
+        if self.allowed:
+            return is_among(classes, self.allowed).expand_as(logits)
+        return classes != self.labels[:, None]
+
+    def split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits of the wanted classes and of the others, each with -inf elsewhere."""
+        wanted = self.wanted(logits)
+        return logits.masked_fill(~wanted, -torch.inf), logits.masked_fill(wanted, -torch.inf)
+
+    def ranked(self, scores: Tensor, most: int) -> Tensor:
+        """Return each image's wanted classes in falling order of score, up to `most` of them."""
+        count = 1 if self.targets is not None else len(self.allowed) or scores.shape[1] - 1
+        return self.split(scores.nan_to_num())[0].topk(min(most, count)).indices
 
     def is_met(self, label: Tensor, flagged: Tensor) -> Tensor:
         """Apply the rule for success.
@@ -47,7 +84,8 @@ class Goal:
         Returns:
             Whether each image has a class that the attacker wants, and no flag.
         """
-        return ~flagged & (label != self.labels if self.targets is None else label == self.targets)
+        met = ~flagged & (label != self.labels if self.targets is None else label == self.targets)
+        return met & is_among(label, self.allowed) & self.possible if self.allowed else met
 
     def won(self, response: Response) -> Tensor:
         """Check for success, with the confidence asked for and with room for rounding.
@@ -66,10 +104,10 @@ class Goal:
         return self.margin(logits) > self.confidence + SAFE_MARGIN * logits.abs().amax(1)
 
     def wanted_class(self, logits: Tensor) -> Tensor:
-        """Return the target, or else the wrong class with the highest logit."""
+        """Return the target, or else the wanted class with the highest logit."""
         if self.targets is not None:
             return self.targets
-        return logits.scatter(1, self.labels[:, None], -torch.inf).argmax(1)
+        return self.split(logits)[0].argmax(1)
 
     def margin(self, logits: Tensor) -> Tensor:
         """Measure how well the classifier is fooled.
@@ -80,9 +118,8 @@ class Goal:
         Returns:
             Each image's logit margin towards the goal. It is negative until the model is fooled.
         """
-        if self.targets is None:
-            return -margin(logits, self.labels)
-        return margin(logits, self.targets)
+        wanted, others = self.split(logits)
+        return wanted.amax(1) - others.amax(1)
 
     def log_odds(self, logits: Tensor) -> Tensor:
         """Return the log-odds that the classifier is fooled.
@@ -90,9 +127,8 @@ class Goal:
         Cross-entropy is its softplus, so the two gradients point the same way. This one does not
         round to zero on confident images.
         """
-        column = (self.labels if self.targets is None else self.targets)[:, None]
-        odds = logits.scatter(1, column, -torch.inf).logsumexp(1) - logits.gather(1, column)[:, 0]
-        return odds if self.targets is None else -odds
+        wanted, others = self.split(logits)
+        return wanted.logsumexp(1) - others.logsumexp(1)
 
     def shortfalls(self, response: Response) -> tuple[Tensor, Tensor]:
         """Return how far each image is from fooling the classifier, and from passing the guard."""

@@ -33,6 +33,7 @@ class Objective(ABC):
         classifier: The model that gives the labels.
         threshold: The score at which the alarms are 0, or None if there are no alarms.
         robust_part: The objective of a robust sentinel that every success must also get past.
+        harmless: If it is not empty, only images that get one of these classes can be flagged.
         layers: The layers of the model that it reads.
         keyed: Whether its answers depend on random numbers that a seed or a key decides.
         passes: How many network passes it makes for each image.
@@ -41,6 +42,7 @@ class Objective(ABC):
     classifier: Classifier
     threshold: float | None = None
     robust_part: "Objective | None" = None
+    harmless: tuple[int, ...] = ()
     layers: Collection[str] = ()
     keyed = False
     passes = 1

@@ -37,9 +37,7 @@ class PercAl(Attack):
     def search(self, task: Task) -> Tensor:
         clean, best = task.clean, Best(task.clean)
         original, point = rgb_to_lab(clean), clean
-        colour_step_size = (
-            COLOUR_STEP_SIZE if task.goal.targets is None else TARGETED_COLOUR_STEP_SIZE
-        )
+        colour_step_size = TARGETED_COLOUR_STEP_SIZE if task.goal.targeted else COLOUR_STEP_SIZE
         for step in range(self.steps):
             candidate = task.budget.rounded(point)
             direction, response = task.ascent(candidate)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from meetsafe.attacks.descent import USUAL, MakeStepper, Rule, descend
@@ -146,8 +145,7 @@ class EachTarget:
         if task.goal.targets is None:
             judge = task.objective.robust_part or task.objective
             scores = judge.class_scores(task.clean, task.execution)
-            wrong = scores.scatter(1, task.goal.labels[:, None], -torch.inf)
-            ranked = wrong.topk(min(state.classes, wrong.shape[1] - 1)).indices.unbind(1)
+            ranked = task.goal.ranked(scores, state.classes).unbind(1)
         for rank, targets in enumerate(ranked):
             steps = state.steps if rank < self.full_effort else math.ceil(state.steps / 2)
             replace(state, steps=steps, targets=targets).follow(self.stages)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.losses import Goal
+from meetsafe.attacks.losses import Goal, is_among
 from meetsafe.attacks.objective import Objective, Response, Unguarded
 from meetsafe.models.classifier import EXACT, Execution
 from meetsafe.ops.gradients import gradient_of
@@ -102,7 +102,12 @@ class Task:
             The logits and the alarms. An image passes a guard if no alarm is above 0.
         """
         response = self.objective.respond(images, self.goal.wanted_class, self.execution)
-        return response._replace(alarms=response.alarms + self.clearance)
+        alarms, harmless = response.alarms + self.clearance, self.objective.harmless
+        if harmless and not (self.goal.allowed and set(self.goal.allowed) <= set(harmless)):
+            # The search may aim at a class that is never flagged.
+            watched = is_among(self.goal.wanted_class(response.logits.detach()), harmless)
+            return Response(response.logits, alarms.where(watched[:, None], -1.0))
+        return response._replace(alarms=alarms)
 
     def ascent(
         self, images: Tensor, gain: Callable[[Response], Tensor] | None = None

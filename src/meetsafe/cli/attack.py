@@ -33,6 +33,11 @@ from meetsafe.support.choices import IMAGE_FORMATS
 @click.option("--eps", help=f"{EPS_HELP} Attacks such as ddn and patch need none.")
 @click.option("--steps", type=int, help="[default: the attack's own]")
 @click.option("--target", help="The class to reach, by index or name.")
+@click.option(
+    "--harmless",
+    multiple=True,
+    help="Reach any of these classes; repeat it for each. [default: a guard's own]",
+)
 @click.option("--channel", help="Send the results through jpeg:75, resize:1 or size:320, say.")
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(list(IMAGE_FORMATS)), default="png")
@@ -80,11 +85,15 @@ def attack(
     for entry in entries:
         if "error" in entry:
             click.echo(printable(f"Error: {entry['source']}: {entry['error']}"), err=True)
-    goal = "fool the model" + (" and pass the guard" if is_guard else "")
-    successes = sum(entry["success"] for entry in written)
+    goal = "get a harmless label" if planned.goal.allowed else "fool the model"
+    goal += " and pass the guard" if is_guard else ""
+    attacked = [entry for entry in written if entry["true_label"] not in planned.goal.allowed]
+    successes = sum(entry["success"] for entry in attacked)
     about = described(planned)
     budget = about["budget"] + (f", through {about['channel']}" if about["channel"] else "")
-    say(f"{method}, {budget}: {successes:,} of {len(written):,} saved images {goal}.")
+    say(f"{method}, {budget}: {successes:,} of {len(attacked):,} saved images {goal}.")
+    if spared := len(written) - len(attacked):
+        say(f"Not attacked, since their true label is harmless: {spared:,}.")
     say(f"Wrote {printable(output)}")
     if len(written) < len(entries):
         raise click.exceptions.Exit(ERROR_STATUS)

@@ -18,9 +18,10 @@ class Guarded(Objective):
         self.classifier, self.layers = scorer.classifier, scorer.detector.layers
         self.threshold = scorer.calibration.threshold
         self.keyed = self.classifier.description.is_random or scorer.detector.keyed
-        self._robust = scorer.robust_alarms
+        self._robust, self.harmless = scorer.robust_alarms, scorer.harmless
         for sentinel in scorer.robust_sentinels[:1]:
             self.robust_part = sentinel.objective(sentinel.needed_support(self.threshold))
+            self.robust_part.harmless = self.harmless
 
     def respond(self, images: Tensor, choose: ChooseClass, execution: Execution) -> Response:
         trace, values = self._judge.scorer.measure(images, execution, choose)

@@ -38,6 +38,7 @@ class Scorer(nn.Module):
     """
 
     calibration: Calibration
+    harmless: tuple[int, ...] = ()
 
     def __init__(
         self, classifier: Classifier, detector: Detector, sentinels: Sequence[Sentinel] = ()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from meetsafe.attacks.losses import is_among
 from meetsafe.attacks.objective import ChooseClass, Objective, Response
 from meetsafe.models.classifier import EXACT, Classifier, Execution
 
@@ -38,4 +39,7 @@ class SentinelObjective(Objective):
     @torch.no_grad()
     def decide(self, images: Tensor) -> tuple[Tensor, Tensor]:
         best = self._supports(images, EXACT).max(1)
-        return best.indices, ~(best.values >= self.threshold)
+        flagged = ~(best.values >= self.threshold)
+        if self.harmless:
+            flagged &= is_among(best.indices, self.harmless) | best.values.isnan()
+        return best.indices, flagged

@@ -41,7 +41,8 @@ class Transfer(Augmented):
         x = argmax of margin_source(x) within the budget
 
     A source with as many classes as the victim must number them in the same way. A source with
-    other classes is pushed away from its own prediction, so it cannot take a target.
+    other classes is pushed away from its own prediction, so it cannot aim at a target or at the
+    harmless classes.
 
     References:
         Liu et al. 2017, https://arxiv.org/abs/1611.02770
@@ -67,10 +68,10 @@ class Transfer(Augmented):
 
     def _search_on(self, source: Unguarded, task: Task) -> Tensor:
         own, other = source.classifier.classes.count, task.objective.classifier.classes.count
-        if own != other and task.goal.targets is not None:
+        if own != other and task.goal.targeted:
             raise ValueError(
                 f"the source has {own} classes and the model {other}, so it cannot aim at a "
-                "target; leave the target out, or give a source with the same classes"
+                "target or a harmless class; give a source with the same classes"
             )
         task = task.against(source)
         if own != other:

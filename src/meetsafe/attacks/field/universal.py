@@ -44,7 +44,7 @@ class Learned(Attack):
         """Learn from `steps` batches of the pool, and return what attacks any later batch."""
 
     def prepared(self, tasks: Iterable[Task]) -> Attack:
-        singles = (task[row] for task in tasks for row in torch.arange(len(task))[:, None])
+        singles = (task[row] for task in tasks for row in task.goal.possible.nonzero())
         drawn = heapq.nlargest(
             self.sample, singles, key=lambda one: float(torch.rand((), generator=one.generator))
         )
