@@ -52,5 +52,11 @@ def test_fitting_leaves_settings_as_they_were_given(guards, name):
 
 def test_a_guard_shows_only_its_documented_names(guard):
     public = {name for name in dir(guard) if not name.startswith("_")}
-    methods = {"recalibrate", "save", "scan", "summary"}
-    assert public == methods | {"alarm_interval", "alarm_rate", "threshold"}
+    methods = {"as_module", "recalibrate", "save", "scan", "summary"}
+    assert public == methods | {
+        "alarm_interval",
+        "alarm_rate",
+        "class_names",
+        "harmless",
+        "threshold",
+    }

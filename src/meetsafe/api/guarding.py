@@ -9,7 +9,6 @@ from typing import Any, Unpack
 import torch
 
 from meetsafe.api.options import FitOptions, SentinelOptions, checked_seed, sorted_options
-from meetsafe.data.labels import find_labels
 from meetsafe.data.sources import single_source
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.guard.core import Guard, judge_of
@@ -18,6 +17,7 @@ from meetsafe.guard.fitting import fit_guard
 from meetsafe.guard.scorer import Scorer
 from meetsafe.guard.split import parse_rate
 from meetsafe.models.classifier import InputOptions, plain_mode, wrap
+from meetsafe.models.classifier.naming import ClassList, harmless_classes, named
 from meetsafe.models.names import ModelLike
 from meetsafe.sentinels.base import Request
 from meetsafe.sentinels.registry import SENTINELS
@@ -35,6 +35,8 @@ def fit(
     backbone: ModelLike | None = "auto",
     sentinel: ModelLike | Sequence[ModelLike] | None = None,
     smoothing: float | None = None,
+    class_names: Sequence[str] | None = None,
+    harmless: ClassList | None = None,
     labels: Any = None,
     seed: int = 0,
     exact: bool = False,
@@ -55,6 +57,10 @@ def fit(
             of them.
         smoothing: The deviation of the noise under which the sentinel judges, so that `audit` can
             certify the guard. By default it is the noise that `harden` trained it under.
+        class_names: The name of each of the model's classes, in its order. By default they are
+            the model's own, or those of the class folders.
+        harmless: The classes, by name or index, that a filter lets through. Only an image with
+            such a label can then be flagged, and the alarm rate holds among those images.
         labels: The true classes. They are only used to print the model's accuracy, and to check
             that the model and the images belong together.
         seed: The seed for dividing the images, and for every other random choice.
@@ -78,12 +84,13 @@ def fit(
     rate, unfitted = parse_rate(alarm_rate), DETECTORS.make(detector, **about_detector)
     classifier, source = wrap(model, clean_images, seed=checked_seed(seed), **about_model)
     unprefixed = {name.removeprefix("sentinel_"): value for name, value in about_sentinel.items()}
-    known = find_labels(source, labels, classifier.classes)
+    classifier, known = named(classifier, source, class_names, labels)
+    allowed = harmless_classes(harmless, classifier.classes)
     request = Request(
-        classifier, source, detector, backbone, _listed(sentinel), smoothing, unprefixed
+        classifier, source, detector, backbone, _listed(sentinel), smoothing, unprefixed, allowed
     )
     sentinels = [built for kind in SENTINELS.values() for built in kind.build(request)]
-    scorer, images = Scorer(classifier, unfitted, sentinels), classifier.images(source)
+    scorer, images = Scorer(classifier, unfitted, sentinels, allowed), classifier.images(source)
     guard = Guard(fit_guard(scorer, images, detector, rate, known, exact=exact))
     if verbose:
         print(guard.summary(), file=sys.stderr)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import meetsafe
+from meetsafe.cli.classes import class_names_option, harmless_option
 from meetsafe.cli.options import (
     MODEL_HELP,
     RegistryOption,
@@ -34,6 +35,8 @@ from meetsafe.detection.registry import DETECTORS
 )
 @new_sentinel_options
 @click.option("--smoothing", type=float, help="Noise for the sentinel.  [default: as hardened]")
+@class_names_option
+@harmless_option
 @exact_option
 @model_options
 @seed_option

@@ -47,14 +47,19 @@ class Classes:
 
 @dataclass(frozen=True)
 class Labels:
-    """A class index for each image. `text_order` is how ImageFolder would number the folders."""
+    """A class index for each image.
+
+    `text_order` is how ImageFolder would number the folders. `names` has a name for each class,
+    if the images came with one.
+    """
 
     indices: Tensor
     text_order: Tensor | None = None
+    names: Sequence[str] | None = None
 
     def __getitem__(self, rows: Any) -> "Labels":
         other = None if self.text_order is None else self.text_order[rows]
-        return Labels(self.indices[rows], other)
+        return Labels(self.indices[rows], other, self.names)
 
     def note_absent(self, classes: Classes) -> None:
         if absent := sorted(set(range(classes.count)) - set(self.indices.tolist())):
@@ -176,7 +181,7 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
         return Labels(torch.tensor(found), _text_order(names) if numbered else None)
     if len(set(names)) == classes.count:
         warn(f"class folders are numbered in text order: {short_list(sorted(set(names)))}")
-        return Labels(_text_order(names))
+        return Labels(_text_order(names), names=sorted(set(names)))
     warn(
         f"the folders {short_list(sorted(set(names)))} do not match the model's {classes.count} "
         f"classes and give no labels; for labels, name them by class index or add a {LABEL_FILE}"

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from meetsafe.data.sources import single_source
 from meetsafe.guard.file import write_guard
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.recalibration import recalibrated
+from meetsafe.guard.rejecting import RejectingModule
 from meetsafe.guard.scanning import image_sets, scan
 from meetsafe.guard.split import parse_rate
 from meetsafe.guard.summary import summary
@@ -40,6 +41,27 @@ class Guard:
     def threshold(self) -> float:
         """The score above which an image is flagged."""
         return self._judge.scorer.calibration.threshold
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each of the model's classes, if they are known."""
+        classes = self._judge.scorer.classifier.classes
+        return [classes.name(index) for index in range(classes.count)] if classes.names else None
+
+    @property
+    def harmless(self) -> tuple[int, ...]:
+        """The only labels with which an image can be flagged. If empty, it can be with any."""
+        return self._judge.scorer.harmless
+
+    def as_module(self) -> nn.Module:
+        """Return the guarded model as a differentiable module, for other tools to attack.
+
+        Returns:
+            A module from floats in [0, 1] of the model's input shape to logits shaped
+            (N, classes + 1). The last class wins exactly when the guard flags the image. An attack
+            has evaded the guard only if some other wrong class wins.
+        """
+        return RejectingModule(self._judge)
 
     def __repr__(self) -> str:
         return f"<Guard {self._judge.name!r} at a {self.alarm_rate * 100:g}% alarm rate>"

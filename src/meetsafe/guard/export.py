@@ -107,6 +107,7 @@ def _serialised(judge: Judge, example: Tensor) -> bytes:
         alarm_rate=str(scorer.calibration.rate),
         threshold=str(scorer.calibration.threshold),
         class_names=json.dumps(scorer.classifier.classes.names),
+        harmless=json.dumps(scorer.harmless),
     )
     content: bytes = program.model_proto.SerializeToString()
     return content

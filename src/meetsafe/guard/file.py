@@ -64,6 +64,7 @@ def write_guard(path: PathLike, judge: Judge) -> None:
         "detector": scorer.detector.describe(),
         "sentinels": [sentinel.describe() for sentinel in scorer.sentinels],
         "alarm_rate": scorer.calibration.rate,
+        "harmless": scorer.harmless,
         "seed": scorer.classifier.seed,
         "geometry": asdict(scorer.classifier.geometry),
         "low_precision": judge.execution.low_precision,
@@ -125,7 +126,7 @@ def _rebuilt(
     if waiting.get("sentinel"):
         count = len(sentinels["sentinel"]) - len(waiting["sentinel"])
         raise ValueError(f"was fitted with {count or 'no'} sentinel; fit a new guard to add one")
-    scorer = Scorer(classifier, detector, rebuilt)
+    scorer = Scorer(classifier, detector, rebuilt, header["harmless"])
     restore_buffers(scorer, tensors)
     parts = (tensors[f"calibration.{name}"] for name in CALIBRATION_TENSORS)
     scorer.to(classifier.device).calibration = Calibration(header["alarm_rate"], *parts)

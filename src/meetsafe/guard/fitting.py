@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from meetsafe.data.distinct import UniqueImages
@@ -13,7 +15,7 @@ from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.judge import Judge, judging_execution
 from meetsafe.guard.measuring import attacked_values, chosen_parts
 from meetsafe.guard.scorer import Scorer
-from meetsafe.guard.split import unseen_by
+from meetsafe.guard.split import divided, flaggable, unseen_by
 from meetsafe.models.classifier import Execution, plain_mode
 from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.ops.rates import rate as share_of
@@ -34,8 +36,9 @@ def fit_guard(
     """Fit and calibrate a new scorer. Labels only check that model and images belong together."""
     classifier, detector = scorer.classifier, scorer.detector
     distinct = unseen_by(UniqueImages.of(images, classifier.seed), scorer.classifiers)
-    learned, held_out = distinct.split(rate, *detector.image_range)
     fast, findings = judging_execution(scorer, exact=exact), dict[str, Any]()
+    counted = flaggable(scorer, fast, distinct)
+    learned, held_out = divided(distinct, counted, rate, *detector.image_range)
     if labels is not None:
         sample = distinct.images[:ACCURACY_SAMPLE]
         predicted = classifier.run_with(fast).predict(sample)
@@ -46,9 +49,11 @@ def fit_guard(
     for_head = detector.fit_signals(FittingSet(classifier, learned.images, generator, fast))
     if detector.layers:  # They are known only now, and tuning must leave them as they are.
         fast = judging_execution(scorer, exact=exact)
+    counted = np.isin(for_head.rows, distinct.images.rows[counted])
     if scorer.sentinels:
-        scorer = _with_sentinels(scorer, fast, for_head, rate, findings, exact)
+        scorer = _with_sentinels(scorer, fast, for_head, counted, rate, findings, exact)
     else:
+        for_head = for_head[counted]
         values = scorer.measure_all(for_head, fast, "Fitting the score")
         fit_alarms(scorer, fast, for_head, values, rate)
     values = scorer.measure_all(held_out.images, fast, "Calibrating")
@@ -61,15 +66,21 @@ def _with_sentinels(
     scorer: Scorer,
     fast: Execution,
     images: ImageSet,
+    counted: NDArray[np.bool_],
     rate: float,
     findings: dict[str, Any],
     exact: bool,
 ) -> Scorer:
-    """Fit the sentinels and the head, and return the parts that help, each with its share."""
+    """Fit the sentinels and the head, and return the parts that help, each with its share.
+
+    Sentinels learn from all the images, but alarms are scaled on those that are `counted`.
+    """
     alone = Scorer(scorer.classifier, scorer.detector)
     own, logits = alone.measure_with_logits(images, fast, "Fitting the score")
     values = torch.cat([own, *(each.fit(images, logits, fast) for each in scorer.sentinels)], 1)
-    attacked = attacked_values(scorer, images, fast, exact=exact)
+    victims = np.flatnonzero(~counted if scorer.harmless else counted)
+    attacked = attacked_values(scorer, images, victims, fast, exact=exact)
+    images, values = images[counted], values[counted]
     clean = _fit_head(scorer, fast, images, values)
     kept, shares = chosen_parts(scorer, clean, list(attacked.values()), rate)
     columns = [place for place, name in enumerate(scorer.names) if name in kept.names]

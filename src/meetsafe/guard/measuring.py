@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from meetsafe.data.images import ImageSet
@@ -25,19 +27,28 @@ SENTINEL_WORTH = 0.02
 
 
 def attacked_values(
-    scorer: Scorer, images: ImageSet, execution: Execution, *, exact: bool
+    scorer: Scorer,
+    images: ImageSet,
+    victims: NDArray[np.intp],
+    execution: Execution,
+    *,
+    exact: bool,
 ) -> dict[str, Tensor]:
-    """Attack the first few images, and return each attack's values for its successes."""
+    """Attack the first few `victims`, and return each attack's values for its successes."""
     is_small = images.geometry.height * images.geometry.width <= SMALL_PIXELS
     count = min(SMALL_IMAGES if is_small else LARGE_IMAGES, len(images) // 4)
-    folds = torch.arange(count).tensor_split(FOLDS)
+    if len(victims := victims[:count]) == 0:
+        return {}
+    folds, places = torch.arange(len(victims)).tensor_split(FOLDS), torch.from_numpy(victims)
     unbiased = [
-        Scorer(scorer.classifier, scorer.detector, [s.without(rows) for s in scorer.sentinels])
+        Scorer(
+            scorer.classifier, scorer.detector, [s.without(places[rows]) for s in scorer.sentinels]
+        )
         for rows in folds
     ]
     found = {}
     for name, result in attacked_sets(
-        scorer.classifier, torch.cat(list(images[:count])), exact=exact
+        scorer.classifier, torch.cat(list(images[victims])), exact=exact
     ):
         values = torch.cat(
             [
@@ -88,7 +99,9 @@ def chosen_parts(
             names, shares = fewer, others
     signals = [s for s in _signals(scorer) if names.issuperset(s.names)]
     sentinels = [s for s in scorer.sentinels if names.issuperset(s.names)]
-    kept = Scorer(scorer.classifier, Detector(signals, scorer.detector.head), sentinels)
+    kept = Scorer(
+        scorer.classifier, Detector(signals, scorer.detector.head), sentinels, scorer.harmless
+    )
     return kept, clean.new_tensor([shares[alarm] for alarm in sorted(shares)])
 
 

@@ -39,7 +39,7 @@ def upgraded(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         return header, tensors
     detector = header["detector"]
     # A guard of format 1 keeps the float32 scores that it has always given.
-    header = {"low_precision": False, **header, "findings": {}, "sentinels": []}
+    header = {"low_precision": False, **header, "findings": {}, "sentinels": [], "harmless": []}
     header["networks"] = [{"takes": None, **header["model"]}]
     tensors["probe_logits.0"] = tensors["probe_logits"]
     tensors |= {f"scale.{name}": torch.empty(0) for name in ("shares", "zero", "unit")}

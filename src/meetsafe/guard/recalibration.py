@@ -13,7 +13,7 @@ from meetsafe.guard.calibration import Calibration
 from meetsafe.guard.drift import LEAST_RATIO, fewest_suspicious
 from meetsafe.guard.fitting import calibrate, fit_alarms
 from meetsafe.guard.judge import Judge
-from meetsafe.guard.split import unseen_by
+from meetsafe.guard.split import flaggable, unseen_by
 from meetsafe.models.classifier import plain_mode
 from meetsafe.ops.conformal import alarm_ranks
 
@@ -28,6 +28,7 @@ def recalibrated(judge: Judge, images: ImageSet, rate: float, *, force: bool) ->
     old, networks = judge.scorer, judge.scorer.classifiers
     fresh = unseen_by(UniqueImages.of(images, old.classifier.seed), networks)
     fresh = fresh.without(old.calibration.learned, "the detector was fitted on")
+    fresh = fresh[flaggable(old, judge.execution, fresh)]
     for_head, held_out = fresh.split(rate, 0, MAX_HEAD_IMAGES)
     if len(for_head) < old.detector.head.refit_images:
         for_head, held_out = fresh.split(rate, 0, 0)

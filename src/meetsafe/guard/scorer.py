@@ -14,12 +14,16 @@ from meetsafe.detection.base import Detector
 from meetsafe.guard.calibration import Calibration
 from meetsafe.models.classifier import EXACT, NOT_FINITE, Classifier, Execution, Trace
 from meetsafe.ops.conformal import p_values
+from meetsafe.ops.margins import is_among
 from meetsafe.sentinels.base import Sentinel
 from meetsafe.sentinels.robust import RobustSentinel
 
 
 class Scores(NamedTuple):
-    """A scorer's answer. `values` has a column for each of its `names`."""
+    """A scorer's answer.
+
+    `values` has a column for each of its `names`, and `sentinel_labels` one for each sentinel.
+    """
 
     label: Tensor
     flagged: Tensor
@@ -27,6 +31,7 @@ class Scores(NamedTuple):
     score: Tensor
     logits: Tensor
     values: Tensor
+    sentinel_labels: Tensor
 
 
 class Scorer(nn.Module):
@@ -34,17 +39,23 @@ class Scorer(nn.Module):
 
     The detector's signals and the sentinels give *values*. These become *alarms* on one scale, the
     largest alarm is the *score*, and its rank among held-out clean scores is the *p-value*.
-    Judging, attacks and the ONNX graph all use this one module.
+    Judging, attacks and the ONNX graph all use this one module. If some classes are `harmless`,
+    only an image with one of their labels can be flagged.
     """
 
     calibration: Calibration
     harmless: tuple[int, ...] = ()
 
     def __init__(
-        self, classifier: Classifier, detector: Detector, sentinels: Sequence[Sentinel] = ()
+        self,
+        classifier: Classifier,
+        detector: Detector,
+        sentinels: Sequence[Sentinel] = (),
+        harmless: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.classifier, self.detector, self.sentinels = classifier, detector, tuple(sentinels)
+        self.harmless = tuple(harmless)
         self.sentinel = nn.ModuleList(sentinels)
         # The detector's alarms need a scale of their own only beside those of sentinels.
         self.scale = AlarmScale()
@@ -84,11 +95,18 @@ class Scorer(nn.Module):
         clean_scores = self.calibration.scores
         score = self.alarms(values).amax(1)
         checked = (values.isfinite().all(1) & score.isfinite() & valid).to(clean_scores.device)
+        score = score.where(self.can_flag(trace.label), clean_scores[:1].to(score.device))
         score = score.to(clean_scores.device).where(checked, torch.nan)
         p_value = p_values(score, clean_scores).where(checked, torch.nan)
         # The ONNX exporter would round a plain number to float32.
         flagged = ~(p_value > clean_scores.new_tensor([self.calibration.rate]))
-        return Scores(trace.label, flagged, p_value, score, trace.logits, values)
+        labels = [trace.label, *(trace.views[each][0].argmax(1) for each in self.sentinels)]
+        own = torch.stack(labels, 1)[:, 1:]
+        return Scores(trace.label, flagged, p_value, score, trace.logits, values, own)
+
+    def can_flag(self, labels: Tensor) -> Tensor:
+        """Return whether an image with each of these predicted labels can be flagged."""
+        return is_among(labels, self.harmless) if self.harmless else labels >= 0
 
     def measure(
         self, images: Tensor, execution: Execution, choose: ChooseClass | None = None
@@ -100,8 +118,9 @@ class Scorer(nn.Module):
         if choose is not None:
             trace = replace(trace, label=choose(trace.logits.detach()))
         values = [self.detector(images, trace, classifier)]
-        values += [sentinel(images, trace, execution).double() for sentinel in self.sentinels]
-        return trace, torch.cat(values, 1)
+        views = {each: [each.class_scores(images, execution)] for each in self.sentinels}
+        values += [sentinel(scores, trace).double() for sentinel, (scores,) in views.items()]
+        return replace(trace, views={**trace.views, **views}), torch.cat(values, 1)
 
     def measure_all(self, images: ImageSet, execution: Execution, description: str) -> Tensor:
         """Return the values of clean images. Raises ValueError if any is not finite."""

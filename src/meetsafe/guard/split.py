@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.hashes import image_hashes
-from meetsafe.models.classifier import Classifier
+from meetsafe.guard.scorer import Scorer
+from meetsafe.models.classifier import Classifier, Execution
 
 
 def parse_share(share: float | str, name: str) -> float:
@@ -29,6 +31,29 @@ def parse_rate(rate: float | str) -> float:
     if value in (0, 1):
         raise ValueError(f"the alarm rate must be above 0 and below 1, such as 5%; got {rate!r}")
     return value
+
+
+def flaggable(scorer: Scorer, execution: Execution, images: UniqueImages) -> NDArray[np.bool_]:
+    """Return which images get a label with which they can be flagged."""
+    if not scorer.harmless:
+        return np.ones(len(images), bool)
+    return scorer.can_flag(scorer.classifier.run_with(execution).predict(images.images)).numpy()
+
+
+def divided(
+    images: UniqueImages, counted: NDArray[np.bool_], rate: float, fewest: int, most: int
+) -> tuple[UniqueImages, UniqueImages]:
+    """Split the `counted` images as `UniqueImages.split` does. The others only go to fitting."""
+    if counted.all():
+        return images.split(rate, fewest, most)
+    try:
+        learned, held_out = images[counted].split(rate, fewest, most)
+    except ValueError as error:
+        raise ValueError(
+            f"only images that the model gives a harmless label count here, and {error}"
+        ) from error
+    others = images.hashes[~counted][: max(len(learned), min(most, len(images) // 2))]
+    return images[torch.isin(images.hashes, torch.cat([learned.hashes, others])).numpy()], held_out
 
 
 def unseen_by(distinct: UniqueImages, classifiers: Sequence[Classifier]) -> UniqueImages:

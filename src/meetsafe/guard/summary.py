@@ -22,6 +22,9 @@ def _lines(judge: Judge) -> Iterator[str]:
         f"{len(calibration.learned):,} images and calibrated on {len(calibration.scores):,} others."
     )
     yield f"False-alarm rate {calibration.rate * 100:g}% (95% interval {low:.2%} to {high:.2%})."
+    if scorer.harmless:
+        names = ", ".join(map(scorer.classifier.classes.name, scorer.harmless))
+        yield f"Only images labelled {names} can be flagged, and the rate holds among those."
     if accuracy := judge.findings.get("accuracy"):
         yield (
             f"The model's accuracy on these images is {describe(accuracy)}. If you expect more, "

@@ -26,6 +26,8 @@ class Verdict:
         logits: The model's logits, shaped (N, classes).
         signals: The value of each signal and sentinel, by name.
         signal_index: For a flagged image, the place in `signals` of the one behind the flag.
+        sentinel_label: The class that the sentinel behind the flag sees, or else the first
+            sentinel. It is None if the guard has no sentinel.
     """
 
     label: Tensor
@@ -35,6 +37,7 @@ class Verdict:
     logits: Tensor
     signals: dict[str, Tensor]
     signal_index: Tensor
+    sentinel_label: Tensor | None = None
 
     @staticmethod
     def of(scores: Scores, scorer: Scorer) -> "Verdict":
@@ -46,7 +49,12 @@ class Verdict:
         if scores.flagged.any():
             column = scorer.most_unusual(scores.values.to(scorer.classifier.device)).cpu()
             index = torch.tensor([list(signals).index(name) for name in names])[column]
-        return Verdict(*scores[:5], signals, index)
+        if not scorer.sentinels:
+            return Verdict(*scores[:5], signals, index)
+        owners = {name: place for place, each in enumerate(scorer.sentinels) for name in each.names}
+        owner = torch.tensor([owners.get(name, 0) for name in signals])[index] * scores.flagged
+        seen = scores.sentinel_labels.gather(1, owner[:, None])[:, 0]
+        return Verdict(*scores[:5], signals, index, seen)
 
     def __len__(self) -> int:
         return len(self.label)
@@ -69,13 +77,22 @@ class Verdict:
 
         Returns:
             A dictionary for each image, with `label`, `flagged`, `p_value`, `score` and `signal`.
-            It also has `class_name` if the names are known.
+            It also has `class_name` if the names are known. With a sentinel it has
+            `sentinel_label`, and then `sentinel_class_name` too.
         """
         columns = (self.label, self.flagged, self.p_value, self.score)
-        for *values, signal in zip(*(c.tolist() for c in columns), self.fired, strict=True):
+        seen = [None] * len(self) if self.sentinel_label is None else self.sentinel_label.tolist()
+        lists = [column.tolist() for column in columns]
+        for *values, signal, other in zip(*lists, self.fired, seen, strict=True):
             row = dict(zip(("label", "flagged", "p_value", "score"), values, strict=True))
             row["signal"] = signal
-            yield row | {"class_name": classes.name(row["label"])} if classes.names else row
+            if classes.names:
+                row["class_name"] = classes.name(row["label"])
+            if other is not None:
+                row["sentinel_label"] = other
+                if classes.names:
+                    row["sentinel_class_name"] = classes.name(other)
+            yield row
 
     @staticmethod
     def joined(parts: Sequence["Verdict"], device: torch.device | str) -> "Verdict":
@@ -98,6 +115,10 @@ class Verdict:
             return (whole.float() if narrow else whole).to(device)
 
         signals = {name: join([p.signals[name] for p in parts]) for name in parts[0].signals}
-        names = [each.name for each in fields(Verdict) if each.name != "signals"]
+        names = [
+            each.name
+            for each in fields(Verdict)
+            if isinstance(getattr(parts[0], each.name), Tensor)
+        ]
         columns = {name: join([getattr(p, name) for p in parts]) for name in names}
         return Verdict(signals=signals, **columns)

@@ -14,7 +14,7 @@ from meetsafe.models.classifier.setup import checked
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike
 from meetsafe.ops.kernel_ridge import fit_ridge, kernel
-from meetsafe.ops.margins import agreement, margin
+from meetsafe.ops.margins import agreement, margin, merged
 from meetsafe.sentinels.base import Request, Sentinel
 from meetsafe.support.storage import PathLike
 
@@ -60,7 +60,11 @@ class BackboneSentinel(Sentinel):
         if backbone is None:
             return []
         network = load_backbone(backbone, guarded.module_device)
-        return [cls(checked(network, guarded.geometry, guarded.seed, None), "backbone")]
+        return [
+            cls(
+                checked(network, guarded.geometry, guarded.seed, None), "backbone", request.harmless
+            )
+        ]
 
     @staticmethod
     def load_network(
@@ -90,7 +94,7 @@ class BackboneSentinel(Sentinel):
         self.agreement = agreement(scores, labels)
         ratio = margin(scores, labels).std() / margin(logits, labels).std()
         self.margin_ratio = EXPECTED_SHARE * ratio.nan_to_num(0, 0, 0)
-        return self._values(scores, Trace(logits, labels))
+        return self.forward(scores, Trace(logits, labels))
 
     def without(self, rows: Tensor) -> Self:
         if len(self.references) == 0:
@@ -101,12 +105,21 @@ class BackboneSentinel(Sentinel):
         other._learn()
         return other
 
-    def forward(self, images: Tensor, trace: Trace, execution: Execution) -> Tensor:
+    def class_scores(self, images: Tensor, execution: Execution) -> Tensor:
         scores = self.outputs(images, execution)
         if len(self.references):
             features = F.normalize(self._features(scores) - self.centre)
             scores = kernel(features, self.references) @ self.weights + self.prior
-        return self._values(scores, trace)
+        return scores
+
+    def forward(self, scores: Tensor, trace: Trace) -> Tensor:
+        are_logits = len(self.references) == 0
+        logits, column_of = merged(trace.logits, self.harmless)
+        scores, _ = merged(scores, self.harmless, torch.logsumexp if are_logits else torch.sum)
+        label = column_of[trace.label]
+        belief = (scores.softmax(1) if are_logits else scores).gather(1, label[:, None])[:, 0]
+        drop = self.margin_ratio * margin(logits, label) - margin(scores, label)
+        return torch.stack([-belief, drop], 1)
 
     def _learn(self) -> Tensor:
         """Fit the head, and return the scores that each reference gets when it is left out."""
@@ -122,9 +135,3 @@ class BackboneSentinel(Sentinel):
             return outputs
         # Among so many classes, the likely ones say what is in an image, and the rest is noise.
         return (F.layer_norm(outputs, outputs.shape[1:]) - 1).relu()
-
-    def _values(self, scores: Tensor, trace: Trace) -> Tensor:
-        own, model = margin(scores, trace.label), margin(trace.logits, trace.label)
-        probabilities = scores if len(self.references) else scores.softmax(1)
-        belief = probabilities.gather(1, trace.label[:, None])[:, 0]
-        return torch.stack([-belief, self.margin_ratio * model - own], 1)

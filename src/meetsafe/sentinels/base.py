@@ -28,6 +28,7 @@ class Request:
     sentinels: Sequence[ModelLike] = ()
     smoothing: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    harmless: tuple[int, ...] = ()
 
 
 class Sentinel(Part):
@@ -36,17 +37,19 @@ class Sentinel(Part):
     Attributes:
         classifier: The sentinel's network. It takes the same images as the model.
         name: What its flags are called in verdicts.
+        harmless: Classes that it need not tell apart, since they are all harmless.
         scale: The threshold and the unit of each of its alarms.
         agreement: The share of clean images on which it gave the model's answer during the fit.
         argument: The argument of `load` through which its network can be given again.
     """
 
     argument: ClassVar[str]
-    settings: ClassVar[tuple[str, ...]] = ("name",)
+    settings: ClassVar[tuple[str, ...]] = ("name", "harmless")
     learned: ClassVar[tuple[str, ...]] = ("agreement",)
 
-    def __init__(self, classifier: Classifier, name: str) -> None:
+    def __init__(self, classifier: Classifier, name: str, harmless: Sequence[int] = ()) -> None:
         super().__init__()
+        self.harmless = tuple(harmless)
         self.classifier, self.name, self.scale = classifier, name, AlarmScale()
         self.agreement: float | None = None
 
@@ -78,8 +81,12 @@ class Sentinel(Part):
         """Return the sentinel as it would be had it not learned from these rows of its images."""
         return self
 
-    def forward(self, images: Tensor, trace: Trace, execution: Execution) -> Tensor:
-        """Return the sentinel's values, a column for each name. Higher is more suspicious."""
+    def class_scores(self, images: Tensor, execution: Execution) -> Tensor:
+        """Return the sentinel's score for each image and each of the model's classes."""
+        raise NotImplementedError
+
+    def forward(self, scores: Tensor, trace: Trace) -> Tensor:
+        """Turn class scores into values, a column for each name. Higher is more suspicious."""
         raise NotImplementedError
 
     def outputs(self, images: Tensor, execution: Execution) -> Tensor:

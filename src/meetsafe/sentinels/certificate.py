@@ -34,10 +34,18 @@ class Certifier:
     needed: float
     samples: int
     most_hits: int
+    harmless: tuple[int, ...] = ()
     execution: Execution = field(default_factory=lambda: Execution(tuned=True))
 
     @classmethod
-    def of(cls, logits: Logits, smoothing: float, needed: float, budget: Budget) -> Self:
+    def of(
+        cls,
+        logits: Logits,
+        smoothing: float,
+        needed: float,
+        budget: Budget,
+        harmless: tuple[int, ...] = (),
+    ) -> Self:
         if budget.norm != "l2":
             raise ValueError("certificates are for l2 budgets; give norm l2")
         share = Vote(DRAWS, REQUIRED).safe_share(budget.eps / smoothing, CHANCE)
@@ -48,7 +56,7 @@ class Certifier:
                 f"smoothing of {smoothing:g} can certify nothing at {budget}; it should "
                 "be at least a third of eps"
             )
-        return cls(logits, smoothing, needed - ROUNDING, samples, allowed)
+        return cls(logits, smoothing, needed - ROUNDING, samples, allowed, harmless)
 
     @plain_mode()
     def holds(self, image: Tensor, label: int, generator: torch.Generator, batch_size: int) -> bool:
@@ -56,9 +64,10 @@ class Certifier:
         hits = torch.zeros((), dtype=torch.long)
         for draws in map(len, torch.empty(self.samples).split(batch_size)):
             noise = self.smoothing * torch.randn(draws, *image.shape, generator=generator)
-            refused = supports(self.logits(image.cpu() + noise, self.execution)) < self.needed
+            logits = self.logits(image.cpu() + noise, self.execution)
+            refused = supports(logits, harmless=self.harmless) < self.needed
             hits = hits + (~refused).sum(0)
             hits[label] = 0
-            if hits.max() > self.most_hits:
+            if hits[list(self.harmless) or slice(None)].max() > self.most_hits:
                 return False
         return True

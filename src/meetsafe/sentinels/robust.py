@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from typing import Self
@@ -44,10 +45,16 @@ class RobustSentinel(Sentinel):
 
     kind = "robust"
     argument = "sentinel"
-    settings = ("name", "smoothing")
+    settings = ("name", "harmless", "smoothing")
 
-    def __init__(self, classifier: Classifier, name: str, smoothing: float = 0.0) -> None:
-        super().__init__(classifier, name)
+    def __init__(
+        self,
+        classifier: Classifier,
+        name: str,
+        harmless: Sequence[int] = (),
+        smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(classifier, name, harmless)
         self.smoothing = smoothing
 
     @classmethod
@@ -58,7 +65,7 @@ class RobustSentinel(Sentinel):
             classifier = wrap_sentinel(network, request.guarded, request.source, **request.options)
             noise = classifier.model.smoothing if request.smoothing is None else request.smoothing
             name = "sentinel" if number == 1 else f"sentinel-{number}"
-            built.append(cls(classifier, name, checked_smoothing(noise)))
+            built.append(cls(classifier, name, request.harmless, checked_smoothing(noise)))
         return built
 
     def fit(self, images: ImageSet, logits: Tensor, execution: Execution) -> Tensor:
@@ -73,19 +80,23 @@ class RobustSentinel(Sentinel):
             )
         return -found.gather(1, labels[:, None])
 
-    def forward(self, images: Tensor, trace: Trace, execution: Execution) -> Tensor:
-        return -self.supports(images, execution).gather(1, trace.label[:, None])
+    def class_scores(self, images: Tensor, execution: Execution) -> Tensor:
+        return self.supports(images, execution)
+
+    def forward(self, scores: Tensor, trace: Trace) -> Tensor:
+        return -scores.gather(1, trace.label[:, None])
 
     def supports(self, images: Tensor, execution: Execution, discount: float = DISCOUNT) -> Tensor:
         """Return the support for each image and class."""
         if not self.smoothing:
-            return supports(self.outputs(images, execution), discount)
+            return supports(self.outputs(images, execution), discount, self.harmless)
         draws = GRADIENT_DRAWS if images.requires_grad else DRAWS
         rank, found = draws - draws * REQUIRED // DRAWS + 1, []
         for part in images.split(max(1, self.classifier.batch_size // draws)):
             noise = torch.stack([_noise_for(image, draws) for image in part])
             copies = (part[:, None] + self.smoothing * noise).flatten(0, 1)
-            each = supports(self.outputs(copies, execution), discount).unflatten(0, (-1, draws))
+            each = supports(self.outputs(copies, execution), discount, self.harmless)
+            each = each.unflatten(0, (-1, draws))
             found.append(each.kthvalue(rank, 1).values.where(each.isfinite().all(1), torch.nan))
         return torch.cat(found)
 
@@ -101,7 +112,8 @@ class RobustSentinel(Sentinel):
 
     def certifier(self, threshold: float, budget: Budget) -> Certifier:
         """Return what proves that images cannot evade a guard with this threshold."""
-        return Certifier.of(self.outputs, self.smoothing, self.needed_support(threshold), budget)
+        needed = self.needed_support(threshold)
+        return Certifier.of(self.outputs, self.smoothing, needed, budget, self.harmless)
 
 
 def _noise_for(image: Tensor, draws: int) -> Tensor:
