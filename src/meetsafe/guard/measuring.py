@@ -48,7 +48,7 @@ def attacked_values(
     ]
     found = {}
     for name, result in attacked_sets(
-        scorer.classifier, torch.cat(list(images[victims])), exact=exact
+        scorer.classifier, torch.cat(list(images[victims])), scorer.harmless, exact=exact
     ):
         values = torch.cat(
             [

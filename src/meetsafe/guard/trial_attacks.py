@@ -35,11 +35,12 @@ FEWEST_SUCCESSES = 4
 
 
 def attacked_sets(
-    classifier: Classifier, clean: Tensor, *, exact: bool
+    classifier: Classifier, clean: Tensor, harmless: tuple[int, ...], *, exact: bool
 ) -> Iterator[tuple[str, AttackResult]]:
     """Yield the name and the result of each attack that fools the model on some of the images."""
     generator, clean = torch.Generator().manual_seed(classifier.seed), clean.to(classifier.device)
-    goal, execution = Goal(classifier(clean).argmax(1)), Execution.for_search(exact=exact)
+    goal = Goal(classifier(clean).argmax(1), allowed=harmless)
+    execution = Execution.for_search(exact=exact)
     task = Task(Unguarded(classifier), clean, goal, Budget("l2"), generator, execution)
     with progress("Trying attacks", len(ATTACKS)) as advance:
         for name, (attack, budgets) in ATTACKS.items():

@@ -16,8 +16,8 @@ def margin(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def agreement(scores: Tensor, classes: Tensor) -> float:
-    """Return the share of rows in which no class scores above the given one."""
-    return float((margin(scores, classes) >= 0).float().mean())
+    """Return the share of rows whose highest score is for the given class."""
+    return float((scores.argmax(1) == classes).float().mean())
 
 
 def is_among(labels: Tensor, classes: Sequence[int]) -> Tensor:

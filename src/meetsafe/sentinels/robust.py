@@ -15,7 +15,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.data.images import ImageSet
 from meetsafe.models.classifier import Classifier, Execution, Trace
 from meetsafe.models.classifier.setup import wrap_sentinel
-from meetsafe.ops.margins import DISCOUNT, agreement, supports
+from meetsafe.ops.margins import DISCOUNT, agreement, merged, supports
 from meetsafe.sentinels.base import Request, Sentinel
 from meetsafe.sentinels.certificate import DRAWS, REQUIRED, Certifier
 from meetsafe.sentinels.objective import SentinelObjective
@@ -72,7 +72,8 @@ class RobustSentinel(Sentinel):
         batches = images.tracked("Running the sentinel")
         found = torch.cat([self.supports(b.to(logits.device), execution) for b in batches])
         labels = logits.argmax(1)
-        self.agreement = agreement(found, labels)
+        together, column_of = merged(found, self.harmless, torch.amax)
+        self.agreement = agreement(together, column_of[labels])
         if self.agreement < LEAST_AGREEMENT:
             warn(
                 f"the sentinel gives the model's answer on only {self.agreement:.0%} of the "
