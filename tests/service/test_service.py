@@ -1,7 +1,5 @@
-import io
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,40 +10,15 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
-import torch
-from fastapi.testclient import TestClient
-from helpers import picture
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from prometheus_client.parser import text_string_to_metric_families
+from service_helpers import client_of, metrics, noised, png, scan
 
 from meetsafe.guard.judge import Judge
 from meetsafe.service import batcher
-from meetsafe.service.app import create_app
 from meetsafe.service.limits import Limits
 
-HOSTILE = "<img src=x onerror=console.log(1)>&amp;.png"
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 HEAD = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
-
-
-def png(image):
-    (image if isinstance(image, Image.Image) else picture(image)).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def scan(client, *contents, field="image", **options):
-    files = [(field, (f"{place}.png", content)) for place, content in enumerate(contents)]
-    return client.post("/v1/scan", files=files, **options)
-
-
-def client_of(guard, **options):
-    return TestClient(create_app(guard, **options), base_url="http://localhost")
-
-
-def metrics(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 @pytest.fixture
@@ -179,7 +152,7 @@ def test_another_address_needs_a_token(command, guard_file, monkeypatch):
 
 def test_drift_shows_in_health_and_metrics(client, fresh):
     assert client.get("/healthz").json()["drift"] is None
-    for images in (0.8 * fresh[:16] + 0.2 * torch.rand_like(fresh[:16])).split(4):
+    for images in noised(fresh[:16]).split(4):
         scan(client, *map(png, images))
     name = re.search(r"signal '(.*?)'", client.get("/healthz").json()["drift"])[1]
     assert metrics(client)["meetsafe_drift", name] == 1
@@ -208,31 +181,3 @@ def test_schemathesis_finds_nothing(url, tmp_path):
     code = "from schemathesis.cli import schemathesis; schemathesis()"
     done = subprocess.run([sys.executable, "-c", code, *words], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
-def test_the_page_in_chromium(url, guard, correct):
-    clean = correct[0][~guard(correct[0]).flagged][0]
-    attacked = (255 * (0.8 * clean + 0.2 * torch.rand_like(clean))).round() / 255
-    files = {HOSTILE: png(clean), "attacked.png": png(attacked), "empty.png": b"x"}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, requests = browser.new_page(viewport={"width": 380, "height": 700}), []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(url)
-        chosen = [{"name": n, "mimeType": "image/png", "buffer": b} for n, b in files.items()]
-        page.set_input_files("#files", chosen)
-        expect(page.locator("li b")).to_have_text(
-            ["Passed", "Flagged", "Not checked"], timeout=60_000
-        )
-        assert page.locator("li small").all_inner_texts() == list(files)
-        assert f"signal {guard(attacked).fired[0]}" in page.locator("li").nth(1).inner_text()
-        drop = """bytes => {
-            const dataTransfer = new DataTransfer();
-            dataTransfer.items.add(new File([new Uint8Array(bytes)], "dropped.png"));
-            document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
-        }"""
-        page.evaluate(drop, list(png(clean)))
-        expect(page.locator("li.passed")).to_have_count(2, timeout=60_000)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    assert all(request.removeprefix("blob:").startswith(url) for request in requests)

@@ -20,7 +20,8 @@ def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     from meetsafe.guard.drift import Drift
     from meetsafe.guard.scanning import scan
 
-    drift = Drift((judge := judge_of(guard)).scorer.calibration)
+    judge = judge_of(guard)
+    drift = Drift(judge.scorer.calibration, judge.scorer.harmless)
     for many, group in groupby(paths, holds_many):
         for images in group if many else [list(group)]:
             try:

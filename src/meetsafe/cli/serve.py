@@ -12,7 +12,7 @@ from meetsafe.cli.terminal import Command, printable
 from meetsafe.service.limits import MEBIBYTE, Limits
 from meetsafe.support.feedback import needing_extra
 
-TOKEN = "MEETSAFE_TOKEN"
+TOKEN, OPERATOR_TOKEN = "MEETSAFE_TOKEN", "MEETSAFE_OPERATOR_TOKEN"
 COUNT = click.IntRange(1)
 
 
@@ -31,6 +31,12 @@ COUNT = click.IntRange(1)
 @click.option(
     "--queue", default=Limits.queue, type=COUNT, help="Open requests; any more get a 503."
 )
+@click.option(
+    "--max-trials",
+    default=Limits.trials,
+    type=click.IntRange(0),
+    help="Images an hour that may be tried on the page without counting as traffic.",
+)
 @exact_option
 @guard_options
 def serve(
@@ -42,12 +48,14 @@ def serve(
     max_images: int,
     max_pixels: int,
     queue: int,
+    max_trials: int,
     **options: Any,
 ) -> None:
     """Answer POST /v1/scan with a guard's verdicts.
 
-    There is a page to try it at /, the API's description at /docs, and /healthz and /metrics. If
-    MEETSAFE_TOKEN is set, clients must send it as `Authorization: Bearer TOKEN`.
+    The page at / shows the traffic and lets you try images. The API's description is at /docs. If
+    MEETSAFE_TOKEN is set, clients must send it as `Authorization: Bearer TOKEN`. Whoever sends
+    MEETSAFE_OPERATOR_TOKEN instead also sees what --no-scores hides.
 
     \b
     Example:
@@ -62,12 +70,13 @@ def serve(
         from meetsafe.service.app import create_app
         from meetsafe.service.connections import HeaderTimeoutProtocol
 
-    if (token := os.environ.get(TOKEN, "").strip() or None) is None and not is_loopback(host):
+    token, operator_token = (os.environ.get(name, "").strip() for name in (TOKEN, OPERATOR_TOKEN))
+    if not token and not is_loopback(host):
         raise ValueError(f"serving on {host!r} needs a token; put a long random one in {TOKEN}")
     guard = meetsafe.load(guard_file, **options)
-    limits = Limits(max_body * MEBIBYTE, max_images, max_pixels, queue)
+    limits = Limits(max_body * MEBIBYTE, max_images, max_pixels, queue, max_trials)
     shown = is_loopback(host) if scores is None else scores
-    app = create_app(guard, token=token, scores=shown, limits=limits)
+    app = create_app(guard, token=token, operator_token=operator_token, scores=shown, limits=limits)
     # Warm up, so that the first request does not wait while the model is optimised.
     (judge := judge_of(guard)).verdict(judge.scorer.classifier.probe())
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)

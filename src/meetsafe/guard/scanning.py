@@ -29,12 +29,12 @@ def scan(
     judge: Judge, images: Any, team: Team = ALONE, drift: Drift | None = None
 ) -> Iterator[Row]:
     """Yield each image's row, and warn of drift. Several calls may share one `drift`."""
-    drift = drift or Drift(judge.scorer.calibration)
+    drift = drift or Drift(judge.scorer.calibration, judge.scorer.harmless)
     for each in image_sets(judge.scorer.classifier, images):
         with progress("Scanning", len(each)) as advance:
             for rows in batch_rows(judge, each, team):
                 for row in rows:
-                    if "error" not in row and (notice := drift.see(row["signal"])):
+                    if "error" not in row and (notice := drift.see(row["signal"], row["label"])):
                         warn(str(notice))
                     yield row
                 advance(len(rows))

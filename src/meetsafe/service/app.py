@@ -3,33 +3,32 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from meetsafe import __version__
-from meetsafe.guard.core import Guard
-from meetsafe.service import schema
-from meetsafe.service.access import refusal
+from meetsafe.guard.core import Guard, judge_of
+from meetsafe.guard.verdict import Row
+from meetsafe.service import pages, schema
+from meetsafe.service.access import Access, without_scores
 from meetsafe.service.batcher import Batcher
 from meetsafe.service.intake import Intake
 from meetsafe.service.limits import Limits
-from meetsafe.service.monitor import Monitor
-
-PAGE = Path(__file__).with_name("page")
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; img-src blob: data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
-# An attacker who can see these can adjust an image, query by query, until it passes.
-SCORES = ("p_value", "score", "signal")
+from meetsafe.service.metrics import Metrics
+from meetsafe.service.traffic import Traffic
+from meetsafe.service.trials import Trials
 
 
 def create_app(
-    guard: Guard, *, token: str | None = None, scores: bool = False, limits: Limits | None = None
+    guard: Guard,
+    *,
+    token: str | None = None,
+    operator_token: str | None = None,
+    scores: bool = False,
+    limits: Limits | None = None,
 ) -> FastAPI:
     """Make the service for a guard.
 
@@ -37,17 +36,24 @@ def create_app(
         guard: What `fit` or `load` returned.
         token: The bearer token that clients must send. Without one, only requests addressed to
             localhost are answered.
-        scores: Include each image's score, p-value and signal in replies.
+        operator_token: A second token, whose holder always sees scores and may try any number of
+            images.
+        scores: Show every client each image's score, p-value, signal and sentinel's class, and the
+            traffic by signal and by class.
         limits: How much to accept; by default, `Limits()`.
 
     Returns:
         An ASGI app. Its server must send lifespan events, and should close idle connections.
+
+    Raises:
+        ValueError: `operator_token` is given, and `token` is missing or the same.
     """
-    intake = Intake(limits or Limits())
-    monitor = Monitor(guard, lambda: len(intake.open))
-    batcher = Batcher(guard, monitor.judged)
-    hidden = () if scores else SCORES
-    # It only describes the token on the OpenAPI page; `admit` checks it.
+    scorer, limits = judge_of(guard).scorer, limits or Limits()
+    access = Access(token, operator_token, scores)
+    intake, trials, history = Intake(limits), Trials(limits.trials), Traffic(scorer, limits)
+    meters = Metrics(scorer, history.drift, lambda: len(intake.open))
+    batcher = Batcher(guard, meters.batch)
+    # It only describes the token in the OpenAPI schema; `access` checks it.
     secured = [Depends(HTTPBearer(auto_error=False))] if token else []
 
     @asynccontextmanager
@@ -56,46 +62,59 @@ def create_app(
         yield
         worker.cancel()
 
-    app = FastAPI(title="MeetSafe", version=__version__, lifespan=judging, redoc_url=None)
+    app = FastAPI(
+        title="MeetSafe", version=__version__, lifespan=judging, docs_url=None, redoc_url=None
+    )
+    app.include_router(pages.router)
 
-    def admit(request: Request) -> None:
-        if refused := refusal(request, token):
-            raise refused
-
-    async def scanned(request: Request) -> JSONResponse:
-        admit(request)
-        with intake.admitted(request):
-            rows = await batcher.rows(await intake.files(request))
-        reply = {"results": [{k: v for k, v in row.items() if k not in hidden} for row in rows]}
-        if all("error" in row for row in rows):
-            return JSONResponse({"detail": "{file}: {error}".format(**rows[0]), **reply}, 422)
-        return JSONResponse(reply)
+    async def scanned(request: Request, *, trial: bool) -> Response:
+        with meters.request():
+            access.admit(request)
+            with intake.admitted(request):
+                files = await intake.files(request)
+                if trial and not access.is_operator(request):
+                    trials.take(len(files))
+                rows = await batcher.rows(files)
+            meters.images(history.record(rows, trial=trial), trial=trial)
+            reply = _reply(rows if access.shows_scores(request) else [*map(without_scores, rows)])
+        meters.requests.labels(reply.status_code).inc()
+        return reply
 
     @app.post(
         "/v1/scan",
         response_model=schema.Results,
-        responses=schema.refusals(),
+        responses=schema.refusals(*schema.SCAN_REFUSALS),
         dependencies=secured,
-        openapi_extra=schema.scan_request(intake.limits),
+        openapi_extra=schema.scan_request(limits),
     )
     async def scan(request: Request) -> Response:
         """Classify images and flag those that look attacked. One that fails gets an `error`."""
-        status = 500
-        try:
-            with monitor.seconds.time():
-                response = await scanned(request)
-            status = response.status_code
-            return response
-        except HTTPException as error:
-            status = error.status_code
-            raise
-        finally:
-            monitor.requests.labels(status).inc()
+        return await scanned(request, trial=False)
+
+    @app.post(
+        "/v1/try",
+        response_model=schema.Results,
+        responses=schema.refusals(*schema.SCAN_REFUSALS, 429),
+        dependencies=secured,
+        openapi_extra=schema.scan_request(limits),
+    )
+    async def try_images(request: Request) -> Response:
+        """Scan images as a trial. Trials are limited, are counted apart, and raise no drift."""
+        return await scanned(request, trial=True)
+
+    @app.get("/v1/traffic", responses=schema.refusals(401, 403), dependencies=secured)
+    async def traffic(
+        request: Request, response: Response, period: schema.Period = "hour"
+    ) -> schema.Traffic:
+        """Get the images and flags of the last hour, day or week, and any drift."""
+        access.admit(request)
+        response.headers["Cache-Control"] = "no-store"
+        return history.report(period, breakdown=access.shows_scores(request))
 
     @app.get("/healthz")
     async def health(request: Request) -> schema.Health:
         """Check that the service is up. Drift is reported only to clients that may scan."""
-        notice = None if refusal(request, token) else monitor.drift.notice
+        notice = schema.WITHHELD if access.refusal(request) else history.drift.notice
         return schema.Health(status="ok", drift=None if notice is None else str(notice))
 
     @app.get(
@@ -106,15 +125,13 @@ def create_app(
     )
     async def metrics(request: Request) -> Response:
         """Get the metrics, in Prometheus's text format."""
-        admit(request)
-        return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
-
-    @app.get("/page.js", include_in_schema=False)
-    async def script() -> Response:
-        return FileResponse(PAGE / "page.js", media_type="text/javascript")
+        access.admit(request)
+        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _reply(rows: list[Row]) -> JSONResponse:
+    if all("error" in row for row in rows):
+        return JSONResponse({"detail": "{file}: {error}".format(**rows[0]), "results": rows}, 422)
+    return JSONResponse({"results": rows})

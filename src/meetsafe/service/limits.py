@@ -14,12 +14,14 @@ class Limits:
         images: The most images in a request.
         pixels: The most pixels in an image.
         queue: The most requests that may be open at once.
+        trials: The most images in an hour that clients may try without their counting as traffic.
     """
 
     body: int = 32 * MEBIBYTE
     images: int = 64
     pixels: int = 52_000_000
     queue: int = 256
+    trials: int = 200
 
     @property
     def total_pixels(self) -> int:
