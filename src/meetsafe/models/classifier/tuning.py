@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -99,18 +99,27 @@ def _lower_precision(module: nn.Module, outputs: int) -> None:
             layer.to(torch.bfloat16)
 
 
-def _copy(exact: "Classifier", taps: Collection[str], *, fold: bool, bfloat16: bool) -> TunedCopy:
+def unfuse_attention(module: nn.Module) -> None:
+    """Make timm's attention use plain products, whose bfloat16 gradient is far faster on a CPU."""
+    for layer in module.modules():
+        if getattr(layer, "fused_attn", False):
+            vars(layer)["fused_attn"] = False
+
+
+def _copy(exact: "Classifier", execution: Execution, *, fold: bool, bfloat16: bool) -> TunedCopy:
     module, layers = copy.deepcopy(exact.module).requires_grad_(False), exact.description.layers
     for submodule in module.modules():
         submodule.training = False
     # Folding changes the output of the convolution, and of a pool after it.
-    tapped = {layers[name].path for name in taps if name in layers}
+    tapped = {layers[name].path for name in execution.taps if name in layers}
     pools_tapped = any(isinstance(module.get_submodule(path), nn.MaxPool2d) for path in tapped)
     for conv, norm in _foldable(exact) if fold else ():
         if conv not in tapped and not pools_tapped:
             _fold(module, conv, norm)
     if bfloat16:
         _lower_precision(module, exact.description.outputs)
+        if exact.module_device.type == "cpu" and not execution.inference_only:
+            unfuse_attention(module)
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)
@@ -141,7 +150,7 @@ def fastest_copy(exact: "Classifier", execution: Execution) -> TunedCopy | None:
         return None
     for fold, bfloat16 in _candidates(exact, execution):
         try:
-            tuned = _copy(exact, execution.taps, fold=fold, bfloat16=bfloat16)
+            tuned = _copy(exact, execution, fold=fold, bfloat16=bfloat16)
             candidate = replace(exact, copy=tuned)
             with torch.enable_grad(), seeded(exact.seed, exact.module_device):
                 logits = candidate(probe.clone().requires_grad_(not execution.inference_only))
