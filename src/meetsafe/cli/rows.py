@@ -10,9 +10,24 @@ from meetsafe.cli.terminal import printable
 Row = dict[str, Any]
 Writer = Callable[[Row], object]
 
-COLUMNS = ("file", "label", "class_name", "flagged", "p_value", "score", "signal", "error")
+COLUMNS = (
+    *("file", "label", "class_name", "flagged", "p_value", "score", "signal", "error"),
+    *("sentinel_label", "sentinel_class_name", "seen", "frames", "frame", "frame_labels"),
+)
 TABLE = "{:<8} {:>8}  {:<14} {:<24} {}"
 FORMULA_STARTS = ("=", "+", "-", "@")
+# The table points out a picture of which the model saw less than this share.
+LITTLE_SEEN = 0.5
+
+
+def _remarks(row: Row) -> str:
+    remarks = []
+    if "frames" in row:
+        labels = _cell(row["frame_labels"])
+        remarks.append(f"{row['frames']} frames, worst {row['frame']}, labels {labels}")
+    if row.get("seen", 1) < LITTLE_SEEN:
+        remarks.append(f"only {row['seen'] * 100:.2g}% seen")
+    return f" ({'; '.join(remarks)})" if remarks else ""
 
 
 def _table(stream: TextIO) -> Writer:
@@ -24,7 +39,8 @@ def _table(stream: TextIO) -> Writer:
         else:
             label = f"{row['label']} {row.get('class_name', '')}"[:24]
             verdict = "FLAGGED" if row["flagged"] else "ok"
-            cells = verdict, f"{row['p_value']:.4f}", row["signal"] or "", label, row["file"]
+            file = row["file"] + _remarks(row)
+            cells = verdict, f"{row['p_value']:.4f}", row["signal"] or "", label, file
         print(printable(TABLE.format(*cells)), file=stream)
 
     return write
@@ -38,6 +54,8 @@ def _cell(value: Any) -> Any:
     """Format a value for CSV, so that a spreadsheet will not run it as a formula."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, list):
+        return " ".join(map(str, value))
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)

@@ -15,7 +15,7 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     """Yield a row for each image, and one error row for a folder or archive that fails."""
-    from meetsafe.data.sources import holds_many
+    from meetsafe.data.sources.dispatch import holds_many
     from meetsafe.guard.core import judge_of
     from meetsafe.guard.drift import Drift
     from meetsafe.guard.scanning import scan

@@ -77,6 +77,8 @@ def _colour_samples(picture: Any) -> NDArray[np.uint16]:
     bands, _, order = layout.partition(";")
     if getattr(picture, "tag_v2", {}).get(PLANAR_CONFIGURATION) == 2:
         raise ValueError("16-bit colour in separate planes cannot be read; save it interleaved")
+    if picture.format == "PNG" and picture.is_animated:
+        raise ValueError("an animation in 16-bit colour cannot be read; save it with 8 bits")
     if layout == "LA;16B":
         high, low = _decoded_as(picture, "RGBA")[:2, None].repeat(3, 1)
     elif bands in {"RGB", "RGBA", "RGBX"} and order:
@@ -100,7 +102,9 @@ def _arguments(picture: Any) -> tuple[Any, ...]:
 
 
 def _reopened(picture: Any) -> Any:
-    return Image.open(picture.fp, formats=[picture.format])
+    again = Image.open(picture.fp, formats=[picture.format])
+    again.seek(picture.tell())
+    return again
 
 
 def _decoded_as(picture: Any, layout: str) -> NDArray[Any]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from meetsafe.data.hashes import image_hashes
 from meetsafe.data.images import ImageSet
-from meetsafe.data.sources import FileSource
 from meetsafe.ops.conformal import images_needed
 from meetsafe.support.feedback import progress, short_list, warn
 
@@ -41,7 +40,7 @@ class UniqueImages:
                 for position, error in batch.errors.items():
                     readable[done + position] = False
                     failures.append(f"{images.name(batch.rows[position])}: {error}")
-                    if not isinstance(images.source, FileSource):
+                    if not images.source.holds_files:
                         raise ValueError(failures[0])
                 done += len(batch.rows)
                 advance(len(batch.rows))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meetsafe.data.clutter import is_clutter
-from meetsafe.data.decode import looks_like_image
+from meetsafe.data.opening import looks_like_image
 from meetsafe.support.feedback import short_list, warn
 
 # A file with one of these suffixes is meant as an image, so it is an error if it cannot be read.

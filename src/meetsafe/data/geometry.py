@@ -20,10 +20,10 @@ MAX_ENLARGED = 16
 FILTER_REACH = 4
 
 
-def check_pixel_count(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
+def check_pixel_count(width: int, height: int, limit: int = MAX_PIXELS) -> None:
+    if width * height > limit:
         raise ValueError(
-            f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels; shrink the image first"
+            f"{width}x{height} is past the limit of {limit:,} pixels; shrink the image first"
         )
 
 
@@ -106,6 +106,13 @@ class Geometry:
         if pixels.shape[1:] != self.shape[1:]:
             pixels = self._resized(pixels, is_deep)
         return pixels.expand(self.shape)
+
+    def share_seen(self, height: int, width: int) -> float:
+        """Return the share of a picture's area that is left after the crop."""
+        if (height, width) == self.shape[1:]:
+            return 1.0
+        width, height = self._scaled_size(width, height)
+        return min(1.0, self.width / width) * min(1.0, self.height / height)
 
     def _resized(self, pixels: Tensor, is_deep: bool) -> Tensor:
         if is_deep:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -34,13 +34,25 @@ MOST_DECODERS = 8
 THREADED_BYTES = 6000
 
 
+class Shaped(NamedTuple):
+    """An image at the model's shape, and the share of the original that is left in it."""
+
+    pixels: Tensor
+    seen: float
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Float images in [0, 1]. An unreadable one is black, and `errors` maps its position to why."""
+    """Float images in [0, 1].
+
+    An unreadable image is black, and `errors` maps its position to why. `seen` maps the position
+    of each cropped image to the share of it that is left.
+    """
 
     rows: Rows
     pixels: Tensor
     errors: dict[int, str]
+    seen: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -110,26 +122,35 @@ class ImageSet:
             return None
         if self.source.array.shape[1:] != self.geometry.shape:
             return None
-        pixels = self.source.pixels(rows)
+        pixels = self.source.image(rows)
         return None if range_error(pixels) else Batch(rows, to_float(pixels), {})
 
-    def _read(self, row: int) -> Tensor | str:
+    def frames(self, row: int) -> list[Shaped]:
+        """Return every frame of one row. Raise ValueError if any of them cannot be read."""
+        return [self._shaped(frame) for frame in self.source.frames(row)]
+
+    def _shaped(self, raw: Tensor | DeepImage) -> Shaped:
+        if not isinstance(raw, DeepImage) and (problem := range_error(raw)):
+            raise ValueError(problem)
+        return Shaped(self.geometry.shaped(raw), self.geometry.share_seen(*raw.shape[1:]))
+
+    def _read(self, row: int) -> Shaped | str:
         """Return the image at the model's shape, or a message that says what is wrong with it."""
         try:
-            raw = self.source.pixels(row)
-            problem = None if isinstance(raw, DeepImage) else range_error(raw)
-            return problem or self.geometry.shaped(raw)
+            return self._shaped(self.source.pixels(row))
         except ValueError as error:
             return str(error)
 
-    def _batch(self, rows: Rows, read: Iterable[Tensor | str]) -> Batch:
-        pixels, errors = torch.zeros(len(rows), *self.geometry.shape), {}
+    def _batch(self, rows: Rows, read: Iterable[Shaped | str]) -> Batch:
+        batch = Batch(rows, torch.zeros(len(rows), *self.geometry.shape), {})
         for position, image in enumerate(read):
             if isinstance(image, str):
-                errors[position] = image
-            else:
-                pixels[position] = to_float(image)
-        return Batch(rows, pixels, errors)
+                batch.errors[position] = image
+                continue
+            batch.pixels[position] = to_float(image.pixels)
+            if image.seen < 1:
+                batch.seen[position] = image.seen
+        return batch
 
 
 def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:

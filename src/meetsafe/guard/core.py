@@ -10,7 +10,7 @@ from meetsafe.guard.file import write_guard
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.recalibration import recalibrated
 from meetsafe.guard.rejecting import RejectingModule
-from meetsafe.guard.scanning import image_sets, scan
+from meetsafe.guard.scanning import scan, verdicts
 from meetsafe.guard.split import parse_rate
 from meetsafe.guard.summary import summary
 from meetsafe.guard.verdict import Row, Verdict
@@ -82,9 +82,8 @@ class Guard:
         Raises:
             ValueError: An image cannot be checked, or the model has changed since the fit.
         """
-        parts = image_sets(self._judge.scorer.classifier, images)
-        verdicts = [self._judge.verdicts(part) for part in parts if len(part)]
-        return Verdict.joined(verdicts, images.device if isinstance(images, Tensor) else "cpu")
+        parts = list(verdicts(self._judge, images))
+        return Verdict.joined(parts, images.device if isinstance(images, Tensor) else "cpu")
 
     def scan(self, images: Any) -> Iterator[Row]:
         """Judge images one batch at a time, and go on past those that cannot be checked.
