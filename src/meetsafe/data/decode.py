@@ -16,14 +16,7 @@ from torch import Tensor
 from meetsafe.data.deep_files import deep_pixels
 from meetsafe.data.depth import DeepImage
 from meetsafe.data.geometry import MAX_PIXELS, check_pixel_count, to_pixels
-from meetsafe.data.opening import (
-    FORMATS,
-    MAX_FRAMES,
-    claimed_size,
-    frame_count,
-    is_animated,
-    opened,
-)
+from meetsafe.data.opening import FORMATS, MAX_FRAMES, frame_count, is_animated, opened
 from meetsafe.support.feedback import first_line
 
 Encoded = Path | bytes | Image.Image
@@ -34,11 +27,6 @@ MAX_ANIMATION_PIXELS = 400_000_000
 # A JPEG with more than MAX_PIXELS is decoded with each side divided by JPEG_REDUCTION.
 MAX_JPEG_PIXELS, JPEG_REDUCTION = 210_000_000, 4
 SEVERAL_FRAMES = "it has several frames, and only a scan or a guard checks them all; give one frame"
-
-
-def claimed_pixels(file: bytes) -> float:
-    """Return the number of pixels that the header states, or 0 if it cannot be read."""
-    return claimed_size(file)[0]
 
 
 def decoded(image: Encoded) -> Tensor | DeepImage:

@@ -37,7 +37,8 @@ def scan(
         with progress("Scanning", len(each)) as advance:
             for rows in batch_rows(judge, each, team):
                 for row in rows:
-                    if "error" not in row and (notice := drift.see(row["signal"], row["label"])):
+                    is_still = "error" not in row and "frames" not in row
+                    if is_still and (notice := drift.see(row["signal"], row["label"])):
                         warn(str(notice))
                     yield row
                 advance(len(rows))

@@ -10,7 +10,7 @@ from fastapi import HTTPException, Request
 from meetsafe.guard.verdict import Row
 
 # With the rest of a row, an attacker can adjust an image, query by query, until it passes.
-PLAIN_FIELDS = ("file", "error", "label", "class_name", "flagged")
+PLAIN_FIELDS = ("file", "error", "label", "class_name", "flagged", "seen", "frames", "frame_labels")
 
 
 def is_loopback(host: str) -> bool:

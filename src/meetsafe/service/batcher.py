@@ -42,6 +42,8 @@ class _Image:
     @property
     def cost(self) -> float:
         """The work that is left. A file with few pixels can still have much to read."""
+        if self.file.frames > 1:
+            return self.file.frames * (JUDGING_COST + self.file.pixels)
         is_decoded = self.decoded is not None
         return JUDGING_COST + (0 if is_decoded else max(self.file.pixels, len(self.file.content)))
 

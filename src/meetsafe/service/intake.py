@@ -11,7 +11,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from meetsafe.data.decode import claimed_pixels
+from meetsafe.data.opening import MAX_FRAMES, claimed_size
 from meetsafe.service.limits import Limits
 from meetsafe.support.feedback import first_line
 
@@ -30,6 +30,7 @@ class File(NamedTuple):
     name: str
     content: bytes
     pixels: float
+    frames: int = 1
 
 
 def _busy() -> HTTPException:
@@ -117,11 +118,15 @@ class Intake:
             await form.close()
 
     def _measured(self, uploads: list[tuple[str, bytes]]) -> list[File]:
-        files = [File(name, content, claimed_pixels(content)) for name, content in uploads]
+        files = [File(name, content, *claimed_size(content)) for name, content in uploads]
         limits = self.limits
         for file in files:
             if file.pixels > limits.pixels:
                 raise HTTPException(413, f"{file.name}: past the limit of {limits.pixels:,} pixels")
-        if sum(file.pixels for file in files) > limits.total_pixels:
+        # A file past the limit of frames is not decoded, and gets an error row.
+        decoded = [file for file in files if file.frames <= MAX_FRAMES]
+        if sum(file.frames for file in decoded) > (most := limits.images + MAX_FRAMES):
+            raise HTTPException(413, f"past the limit of {most} frames a request")
+        if sum(file.pixels * file.frames for file in decoded) > limits.total_pixels:
             raise HTTPException(413, f"past the limit of {limits.total_pixels:,} pixels a request")
         return files
