@@ -24,6 +24,12 @@ def png(image):
     return file.getvalue()
 
 
+def animation(frames, form="GIF"):
+    first, *others = (each if isinstance(each, Image.Image) else picture(each) for each in frames)
+    first.save(file := io.BytesIO(), form, append_images=others)
+    return file.getvalue()
+
+
 def scan(client, *contents, field="image", route="/v1/scan", **options):
     files = [(field, (f"{place}.png", content)) for place, content in enumerate(contents)]
     return client.post(route, files=files, **options)

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 import uvicorn
-from helpers import fit
+from helpers import fit, picture
 from playwright.sync_api import expect, sync_playwright
-from service_helpers import bearer, noised, png, scan
+from service_helpers import animation, bearer, noised, png, scan
 
 from meetsafe.models import assets
 from meetsafe.service.app import create_app
@@ -107,6 +107,10 @@ def test_a_verdict_says_why_and_the_rate_is_among_harmless_labels(open_page, mod
         f"{verdict.flagged.sum()} of {sum(covered)} images with a harmless label"
     )
     expect(page.locator("#classes")).to_contain_text(said)
+    page.click("#clear")
+    choose(page, {"a": png(picture(images[0]).resize((280, 28))), "b": animation(images[:3])})
+    expect(page.locator("#results")).to_contain_text("Only 10% of this picture was seen")
+    expect(page.locator("#results")).to_contain_text("All 3 frames were checked.")
 
 
 def test_the_token_comes_first_and_drift_shows_with_no_upload(open_page, guard, passing):

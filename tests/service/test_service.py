@@ -7,14 +7,16 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
+from helpers import fit, picture
 from PIL import Image
-from service_helpers import client_of, metrics, noised, png, scan
+from service_helpers import animation, bearer, client_of, metrics, noised, png, scan
 
 from meetsafe.guard.judge import Judge
-from meetsafe.service import batcher
+from meetsafe.service import batcher, schema
 from meetsafe.service.limits import Limits
 
 MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
@@ -65,6 +67,24 @@ def test_concurrent_requests_each_get_their_own_answer(url, guard, fresh):
     assert seen["meetsafe_batch_images_count",] < seen["meetsafe_requests_total", "200"]
 
 
+def test_every_kind_of_file_gets_the_row_that_the_library_gives(model, clean, fresh):
+    guard = fit(model, clean[:300], class_names=list("abcdefghij"))
+    wide = [png(picture(fresh[0]).resize(size)) for size in [(280, 28), (3000, 300)]]
+    moving = [animation([*fresh[:2], *noised(fresh[2:3])], form) for form in ("GIF", "TIFF")]
+    heic = (Path(__file__).parents[1] / "fixtures/heic/turned.heic").read_bytes()
+    files = [*wide, *moving, heic, moving[0][:-200], animation(fresh[:257])]
+    with client_of(guard, token="user", operator_token="boss") as client:
+        rows, plain = (scan(client, *files, headers=bearer(who)) for who in ("boss", "user"))
+    rows, plain = rows.json()["results"], plain.json()["results"]
+    for row, expected in zip(rows, guard.scan(files), strict=True):
+        for name in expected.keys() - {"file"}:
+            assert row[name] == pytest.approx(expected[name], abs=5e-3), name
+        assert row.keys() == expected.keys() <= {"error", *schema.Judged.model_fields}
+    assert plain[1]["seen"] == 300 / 3000
+    assert (plain[2]["frames"], plain[2]["flagged"], "frame" in plain[2]) == (3, True, False)
+    assert ["error" in row for row in rows] == [False] * 5 + [True] * 2
+
+
 def test_a_bad_image_among_good_ones_gets_an_error_row(client, fresh):
     good, broken = scan(client, png(fresh[0]), png(fresh[1])[:100]).json()["results"]
     assert {"file", "label", "flagged", "p_value", "score"} <= good.keys()
@@ -77,6 +97,8 @@ def test_bad_requests_get_their_reason(client, fresh):
         png(fresh[0]),
         lambda body: client.post("/v1/scan", content=body, headers=MULTIPART),
     )
+    tiny = [Image.new("L", (2, 2), shade) for shade in (0, 255)]
+    growing = [tiny[0], Image.new("1", (1001, 1000))]
     for reply, status, reason in [
         (client.post("/v1/scan"), 415, "multipart"),
         (scan(client, b""), 422, "0.png: the file is empty"),
@@ -90,6 +112,8 @@ def test_bad_requests_get_their_reason(client, fresh):
             413,
             "1.png: .*1,000,000 pixels",
         ),
+        (scan(client, animation(growing, "TIFF")), 413, "1,000,000 pixels"),
+        (scan(client, *[animation(tiny * 70)] * 2), 413, "260 frames"),
         (post(HEAD + good + b"\r\n" + HEAD + good[:50]), 400, "cut off"),
         (post(HEAD + good + b"\r\n" + HEAD + b"x--b--x"), 400, "cut off"),
         (post(b"--b\r\nno colon\r\n\r\n\r\n--b--"), 400, "malformed"),

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
-from service_helpers import bearer, client_of, metrics, noised, png, scan
+from service_helpers import animation, bearer, client_of, metrics, noised, png, scan
 
 from meetsafe.service import trials
 from meetsafe.service.app import create_app
@@ -88,6 +88,15 @@ def test_trials_are_counted_apart_and_raise_no_drift(guard, fresh):
     assert (found["drift"], found["last_image"], found["total"]["images"]) == (None, None, 0)
     assert found["trials"]["flagged"] == seen["meetsafe_trial_images_total", "flagged"] == 16
     assert seen["meetsafe_images_total", "flagged"] == seen["meetsafe_covered_images_total",] == 0
+
+
+def test_animations_are_counted_apart_and_raise_no_drift(guard, fresh):
+    with client_of(guard) as client:
+        scan(client, *[animation(noised(fresh[:2]))] * 12, png(fresh[0]))
+        found, seen = report(client), metrics(client)
+    assert (found["drift"], found["total"]["images"]) == (None, 1)
+    assert found["animations"]["flagged"] == seen["meetsafe_animations_total", "flagged"] == 12
+    assert seen["meetsafe_covered_images_total",] == 1
 
 
 def test_a_client_cannot_hide_many_queries_as_trials(guard, fresh, monkeypatch):

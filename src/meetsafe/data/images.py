@@ -102,11 +102,11 @@ class ImageSet:
         parts = [part.rows for part in self.split()]
         if not self._threads_are_faster():
             for rows in parts:
-                yield self._read_at_once(rows) or self._batch(rows, map(self._read, rows.tolist()))
+                yield self._read_at_once(rows) or self._batch(rows, map(self.read, rows.tolist()))
             return
         with ThreadPoolExecutor(min(MOST_DECODERS, os.cpu_count() or 1)) as pool:
             # `map` starts work at once, so the next batch is decoded while this one is in use.
-            started = ((rows, pool.map(self._read, rows.tolist())) for rows in parts)
+            started = ((rows, pool.map(self.read, rows.tolist())) for rows in parts)
             current = next(started)
             for following in started:
                 yield self._batch(*current)
@@ -134,7 +134,7 @@ class ImageSet:
             raise ValueError(problem)
         return Shaped(self.geometry.shaped(raw), self.geometry.share_seen(*raw.shape[1:]))
 
-    def _read(self, row: int) -> Shaped | str:
+    def read(self, row: int) -> Shaped | str:
         """Return the image at the model's shape, or a message that says what is wrong with it."""
         try:
             return self._shaped(self.source.pixels(row))

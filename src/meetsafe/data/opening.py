@@ -5,10 +5,11 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from PIL import Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageSequence, JpegImagePlugin, UnidentifiedImageError
 
 from meetsafe.support.feedback import needing_extra
 
@@ -88,10 +89,14 @@ def frame_count(picture: Any) -> int:
 
 
 def claimed_size(file: bytes) -> tuple[float, int]:
-    """Return the pixels of a frame and the number of frames, or (0, 1) if they cannot be read."""
+    """Return the pixels of the largest frame and the number of frames; (0, 1) if unreadable."""
     try:
         with opened(file) as picture:
-            return math.prod(picture.size), frame_count(picture)
+            count = frame_count(picture)  # This also grows a GIF to hold all its frames.
+            if count > 1 and picture.format in {"TIFF", "HEIF"}:
+                pages = islice(ImageSequence.Iterator(picture), MAX_FRAMES)
+                return max(math.prod(page.size) for page in pages), count
+            return math.prod(picture.size), count
     except Image.DecompressionBombError:
         return math.inf, 1
     except Exception:  # Decoding will fail too, and say why.

@@ -75,7 +75,8 @@ def create_app(
                 if trial and not access.is_operator(request):
                     trials.take(len(files))
                 rows = await batcher.rows(files)
-            meters.images(history.record(rows, trial=trial), trial=trial)
+            for stream, counts in history.record(rows, trial=trial).items():
+                meters.images(stream, counts)
             reply = _reply(rows if access.shows_scores(request) else [*map(without_scores, rows)])
         meters.requests.labels(reply.status_code).inc()
         return reply

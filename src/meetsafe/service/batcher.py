@@ -1,21 +1,20 @@
 """Decoding and judging the images of concurrent requests, so that small ones are not held up.
 
 One thread judges short batches. It decodes small images itself, and other threads decode large
-images and shrink them to the model's size first. Both steps take their work from a `FairQueue`.
+images and animations and shrink them to the model's size first. Both steps take their work from a
+`FairQueue`.
 """
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from time import monotonic
 
-from torch import Tensor
-
-from meetsafe.data.depth import DeepImage
-from meetsafe.data.images import MOST_DECODERS
+from meetsafe.data.decode import SEVERAL_FRAMES
+from meetsafe.data.images import MOST_DECODERS, ImageSet, Shaped
 from meetsafe.data.sources import Uploads
 from meetsafe.guard.core import Guard, judge_of
 from meetsafe.guard.scanning import batch_rows
@@ -30,39 +29,43 @@ LARGE_IMAGE_COST = 500_000
 BATCH_SECONDS = 0.25
 MIN_BATCH_COST = 4 * JUDGING_COST
 
+# A still image, the frames of an animation, or why the file cannot be read.
+Decoded = Shaped | list[Shaped] | str
+
 
 @dataclass
 class _Image:
-    """`decoded` is set once a large image is decoded: its pixels, or why it has none."""
+    """`decoded` is set once a large image or an animation is decoded."""
 
     file: File
     answer: asyncio.Future[Row]
-    decoded: Tensor | str | None = None
+    decoded: Decoded | None = None
 
     @property
     def cost(self) -> float:
         """The work that is left. A file with few pixels can still have much to read."""
-        if self.file.frames > 1:
-            return self.file.frames * (JUDGING_COST + self.file.pixels)
-        is_decoded = self.decoded is not None
-        return JUDGING_COST + (0 if is_decoded else max(self.file.pixels, len(self.file.content)))
+        file = self.file
+        decoding = max(file.frames * file.pixels, len(file.content)) if self.decoded is None else 0
+        return decoding + JUDGING_COST * (1 if isinstance(self.decoded, str) else file.frames)
 
     def fail(self, error: Exception) -> None:
         if not self.answer.done():
             self.answer.set_exception(error)
 
 
-class _Images(Uploads):
-    """Uploads of which some are already decoded."""
+@dataclass(frozen=True)
+class _PartlyDecoded(ImageSet):
+    """Uploads of which some are already decoded. It answers as if they were read just now."""
 
-    def __init__(self, images: list[_Image]) -> None:
-        super().__init__([(image.file.name, image.file.content) for image in images])
-        self._decoded = [image.decoded for image in images]
+    decoded: Sequence[Decoded | None] = ()
 
-    def pixels(self, row: int) -> Tensor | DeepImage:
-        if isinstance(decoded := self._decoded[row], str):
-            raise ValueError(decoded)
-        return super().pixels(row) if decoded is None else decoded
+    def read(self, row: int) -> Shaped | str:
+        if (decoded := self.decoded[row]) is None:
+            return super().read(row)
+        return SEVERAL_FRAMES if isinstance(decoded, list) else decoded
+
+    def frames(self, row: int) -> list[Shaped]:
+        return decoded if isinstance(decoded := self.decoded[row], list) else super().frames(row)
 
 
 class Batcher:
@@ -126,11 +129,19 @@ class Batcher:
                 if not image.answer.done():
                     image.answer.set_result(row)
 
-    def _decode(self, image: _Image) -> Tensor | str:
-        (batch,) = self._classifier.images(_Images([image])).batches()
-        return batch.errors.get(0) or batch.pixels[0]
+    def _decode(self, image: _Image) -> Decoded:
+        images = self._image_set([image])
+        if (still := images.read(0)) != SEVERAL_FRAMES:
+            return still
+        try:
+            return images.frames(0)
+        except ValueError as error:
+            return str(error)
 
     def _judge(self, batch: list[_Image]) -> list[Row]:
-        return list(
-            chain(*batch_rows(judge_of(self._guard), self._classifier.images(_Images(batch))))
-        )
+        return list(chain(*batch_rows(judge_of(self._guard), self._image_set(batch))))
+
+    def _image_set(self, batch: list[_Image]) -> ImageSet:
+        uploads = Uploads([(image.file.name, image.file.content) for image in batch])
+        images = self._classifier.images(uploads)
+        return _PartlyDecoded(**vars(images), decoded=[image.decoded for image in batch])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from meetsafe.guard.verdict import Row
 from meetsafe.service.schema import Period
 
 # For each period, the seconds in a step and the number of steps.
@@ -19,6 +20,15 @@ class Tally:
     signals: Counter[str] = field(default_factory=Counter)
     errors: int = 0
     drift: bool = False
+
+    def count(self, row: Row) -> None:
+        if "error" in row:
+            self.errors += 1
+            return
+        self.images[row["label"]] += 1
+        if row["flagged"]:
+            self.flags[row["label"]] += 1
+            self.signals[row["signal"]] += 1
 
     def add(self, other: "Tally") -> None:
         self.images.update(other.images)

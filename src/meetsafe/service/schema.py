@@ -11,6 +11,7 @@ SCORES_ONLY = "Absent if the service hides scores."
 MOST_CLASSES = 20
 WITHHELD: Final = "withheld"
 Withheld = Literal["withheld"]
+Stream = Literal["stills", "animations", "trials"]
 Period = Literal["hour", "day", "week"]
 REASONS = {
     400: "The body is malformed or cut off.",
@@ -42,6 +43,10 @@ class Judged(BaseModel):
         None, description=f"The class that the sentinel prefers, if there is one. {SCORES_ONLY}"
     )
     sentinel_class_name: str | None = Field(None, description=f"That class's name. {SCORES_ONLY}")
+    seen: float | None = Field(None, description="If it was cropped, the share that is left.")
+    frames: int | None = Field(None, description="The number of frames or pages, if over 1.")
+    frame: int | None = Field(None, description=f"The most suspicious one, from 0. {SCORES_ONLY}")
+    frame_labels: list[int] | None = Field(None, description="Every label that a frame has.")
 
 
 class Unchecked(BaseModel):
@@ -122,7 +127,8 @@ class Traffic(BaseModel):
     harmless_only: bool = Field(description="Whether only harmless labels are covered.")
     drift: DriftNotice | None
     drift_ended: float | None = Field(description="When drift last ended.")
-    total: Counts
+    total: Counts = Field(description="Still images. The timeline and breakdown divide these.")
+    animations: Counts = Field(description="Files with several frames, which raise no drift.")
     trials: Counts = Field(description="Images sent to /v1/try, which no other figure includes.")
     step_seconds: int
     timeline: list[Step] = Field(description="Oldest first. The last step is still in progress.")

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+from collections import defaultdict
 from time import time
 
 from meetsafe.guard.drift import Drift
@@ -15,39 +16,40 @@ log = logging.getLogger("meetsafe")
 
 
 class Traffic:
-    """Counts real traffic and trials apart. Only the event loop may use it."""
+    """Counts still images, animations and trials apart. Only the event loop may use it.
+
+    The alarm rate holds for a frame and not for an animation, so only still images can raise drift.
+    """
 
     def __init__(self, scorer: Scorer, limits: Limits) -> None:
         self._scorer, self._limits = scorer, limits
         self.drift = Drift(scorer.calibration, scorer.harmless)
-        self._history, self._trials = History(), History()
+        self._histories = defaultdict[schema.Stream, History](History)
         self._started = self._drift_began = time()
         self._drift_ended: float | None = None
         self._last_image: float | None = None
 
-    def record(self, rows: list[Row], *, trial: bool) -> schema.Counts:
+    def record(self, rows: list[Row], *, trial: bool) -> dict[schema.Stream, schema.Counts]:
         """Count the rows of one request, and return their counts."""
-        now, tally = time(), Tally()
+        now, tallies = time(), defaultdict[schema.Stream, Tally](Tally)
         for row in rows:
-            if "error" in row:
-                tally.errors += 1
-                continue
-            tally.images[row["label"]] += 1
-            if row["flagged"]:
-                tally.flags[row["label"]] += 1
-                tally.signals[row["signal"]] += 1
-            if not trial:
+            stream: schema.Stream = (
+                "trials" if trial else "animations" if "frames" in row else "stills"
+            )
+            tallies[stream].count(row)
+            if stream == "stills" and "error" not in row:
                 self._watch(row, now)
-                tally.drift |= self.drift.active
+                tallies[stream].drift |= self.drift.active
         if not trial:
             self._last_image = now
-        (self._trials if trial else self._history).add(tally, now)
-        return self._counts(tally)
+        for stream, tally in tallies.items():
+            self._histories[stream].add(tally, now)
+        return {stream: self._counts(tally) for stream, tally in tallies.items()}
 
     def report(self, period: schema.Period, *, breakdown: bool) -> schema.Traffic:
         """Describe a period. From the breakdown, a client could read its own image's signal."""
         now = time()
-        steps = self._history.steps(period, now)
+        steps = self._histories["stills"].steps(period, now)
         total = Tally.sum(steps.values())
         return schema.Traffic(
             started=self._started,
@@ -57,7 +59,8 @@ class Traffic:
             drift=self._drift_notice(),
             drift_ended=self._drift_ended,
             total=self._counts(total),
-            trials=self._counts(Tally.sum(self._trials.steps(period, now).values())),
+            animations=self._total("animations", period, now),
+            trials=self._total("trials", period, now),
             step_seconds=PERIODS[period][0],
             timeline=[
                 schema.Step(start=start, drift=tally.drift, **dict(self._counts(tally)))
@@ -79,6 +82,9 @@ class Traffic:
         if (notice := self.drift.notice) is None:
             return None
         return schema.DriftNotice(**vars(notice), began=self._drift_began)
+
+    def _total(self, stream: schema.Stream, period: schema.Period, now: float) -> schema.Counts:
+        return self._counts(Tally.sum(self._histories[stream].steps(period, now).values()))
 
     def _counts(self, tally: Tally) -> schema.Counts:
         return schema.Counts(

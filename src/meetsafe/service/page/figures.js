@@ -16,7 +16,7 @@ export function showFigures(traffic) {
   setText("updated", `Updated at ${now}. The service started at ${time(traffic.started)}.`);
 }
 
-function showTotals({ total, trials, alarm_rate, harmless_only }) {
+function showTotals({ total, animations, trials, alarm_rate, harmless_only }) {
   const figure = (id, value, note) => fill(id, element("b", "", value), note);
   const among = count(total.covered, "image") + (harmless_only ? " with a harmless label" : "");
   const share = total.covered ? percent(total.flagged / total.covered) : "–";
@@ -24,6 +24,8 @@ function showTotals({ total, trials, alarm_rate, harmless_only }) {
   figure("total-images", number(total.images), `${number(total.errors)} could not be checked`);
   figure("total-flagged", share, `${number(total.flagged)} of ${among}`);
   figure("total-promised", percent(alarm_rate), `about ${expected} flags if all are clean`);
+  figure("total-animations", number(animations.images), `${number(animations.flagged)} flagged`);
+  byId("total-animations").parentElement.hidden = animations.images === 0;
   figure("total-trials", number(trials.images), `${number(trials.flagged)} flagged`);
 }
 

@@ -2,6 +2,8 @@
 
 import { className, percent } from "./format.js";
 
+// A model that crops at all keeps more than this of an ordinary photo.
+const LITTLE_SEEN = 0.5;
 const MEANINGS = {
   noise: "the image has more fine noise than clean images do",
   "low-margin": "the model barely prefers its answer to another class",
@@ -42,13 +44,18 @@ function reason({ flagged, signal, label, sentinel_label }, harmless) {
   return (sentinel_label ?? label) === label ? "" : "The doubt is too slight for a flag.";
 }
 
-export function details({ signal, p_value }) {
+export function details({ signal, p_value, seen, frames, frame, frame_labels }) {
   const parts = signal ? [`Signal: ${signal}.`] : [];
   if (p_value < 1) parts.push(`${percent(p_value)} of clean images look at least this suspicious.`);
+  if (seen >= LITTLE_SEEN) parts.push(`The model's crop keeps ${percent(seen)} of the picture.`);
+  if (frames) parts.push(`All ${frames} frames were checked.`);
+  if (frame != null) parts.push(`Frame ${frame + 1} is the most suspicious.`);
+  if (frame_labels?.length > 1) parts.push(`The frames have ${frame_labels.length} labels.`);
   return parts.join(" ");
 }
 
 /** What the verdict does not cover. */
 export function caveat({ seen }) {
-  return seen < 1 ? `The model and the guard saw only ${percent(seen)} of this picture.` : "";
+  if (!(seen < LITTLE_SEEN)) return "";
+  return `Only ${percent(seen)} of this picture was seen and checked; the rest was cropped away.`;
 }
