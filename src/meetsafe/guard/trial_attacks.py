@@ -1,7 +1,6 @@
 """The few quick attacks by which `fit` finds out what each part of a guard is worth."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from meetsafe.attacks.base import Attack, AttackResult
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.channels import through
+from meetsafe.attacks.channels import Jpeg, Through, through
 from meetsafe.attacks.ddn import Ddn
 from meetsafe.attacks.fgsm import Fgsm
 from meetsafe.attacks.field.augmented import Augmented, Coarse
@@ -42,10 +41,12 @@ def attacked_sets(
     goal = Goal(classifier(clean).argmax(1), allowed=harmless)
     execution = Execution.for_search(exact=exact)
     task = Task(Unguarded(classifier), clean, goal, Budget("l2"), generator, execution)
+    if not _has_gradients(task):
+        return
     with progress("Trying attacks", len(ATTACKS)) as advance:
         for name, (attack, budgets) in ATTACKS.items():
-            # A model need not have gradients, and only grey and RGB images can be saved as JPEG.
-            with suppress(RuntimeError, ValueError):
+            needs_jpeg = isinstance(attack, Through) and isinstance(attack.channel, Jpeg)
+            if not needs_jpeg or classifier.geometry.channels in {1, 3}:
                 result = _first_that_works(attack, task, budgets)
                 if result.success.sum() >= FEWEST_SUCCESSES:
                     yield (
@@ -53,6 +54,19 @@ def attacked_sets(
                         result,
                     )
             advance(1)
+
+
+def _has_gradients(task: Task) -> bool:
+    """Whether a gradient can be taken at one image. A model need not allow that to be guarded."""
+    one = task[:1].exact()
+    try:
+        one.ascent(one.clean.clone())
+    except RuntimeError as error:
+        # On a CPU, PyTorch reports a lack of memory as a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise
+        return False
+    return True
 
 
 def _first_that_works(attack: Attack, task: Task, budgets: Sequence[int]) -> AttackResult:
