@@ -1,4 +1,7 @@
-"""Robust accuracy under `adaptive` against a guard that never flags, beside AutoAttack's."""
+"""Robust accuracy under `adaptive` against a guard that never flags, beside AutoAttack's.
+
+`sentinel.py --autoattack` uses `evades_by_apgd_t` to make the same comparison on a real guard.
+"""
 
 import copy
 import hashlib
@@ -7,13 +10,46 @@ from pathlib import Path
 
 import torch
 from pyautoattack import AutoAttack
+from pyautoattack.autopgd_base import APGDAttack_targeted
 from safetensors.torch import load_file, save_file
 from settings import parser, print_header, print_row, setting
 
 import meetsafe
 from meetsafe.attacks.budget import Budget
+from meetsafe.attacks.losses import Goal
 from meetsafe.guard.core import judge_of
 from meetsafe.models.classifier.identity import fingerprint
+from meetsafe.ops.margins import margin
+
+# APGD returns to its point of highest loss, and that should be one at which the model is fooled.
+FOOLED_BONUS = 100.0
+
+
+class RejectionAware(APGDAttack_targeted):
+    """APGD-T on a module whose last class is rejection, which counts as a failure."""
+
+    def dlr_loss_targeted(self, logits, labels):
+        # The DLR loss compares the target with the true class alone, so it would ignore rejection.
+        is_fooled = logits[:, :-1].argmax(1) == self.y_target
+        return margin(logits, self.y_target) + FOOLED_BONUS * is_fooled
+
+
+def evades_by_apgd_t(guard, images, labels, budget, steps=100, classes=9):
+    """Whether APGD-T toward any wrong class gives an 8-bit image that the real guard passes."""
+    module, goal = guard.as_module(), Goal(labels, allowed=guard.harmless)
+    attack = RejectionAware(module, steps, budget.norm.capitalize(), eps=budget.eps)
+    attack.init_hyperparam(images)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        ranked = goal.ranked(module(images)[:, :-1], classes)
+    won = torch.zeros(len(images), dtype=torch.bool)
+    for targets in ranked.unbind(1):
+        if len(rows := (~won).nonzero()[:, 0]):
+            attack.y_target = targets[rows]
+            highest = attack.attack_single_run(images[rows], labels[rows])[0].detach()
+            verdict = guard(budget.admit(highest, images[rows]))
+            won[rows] = goal[rows].is_met(verdict.label, verdict.flagged)
+    return won
 
 
 def oracle(model, images, labels, budget, cache):
