@@ -95,7 +95,7 @@ def test_results_are_8_bit_inside_the_budget_and_rechecked(model, few, method, n
 @every_attack
 def test_only_a_harmless_class_is_a_win(model, few, method, norm):
     (images, labels), harmless = few, torch.tensor([int(few[1][0]), 8])
-    result = run(model, few, method, norm, harmless=harmless, **ENOUGH.get(method, {}))
+    result = run(model, few, method, norm, harmless=harmless.tolist(), **ENOUGH.get(method, {}))
     others, logits = (
         ~torch.isin(labels, harmless),
         torch.stack([model(images), model(result.images)]),
@@ -159,7 +159,7 @@ def test_predictions_stand_in_for_missing_labels(model, few):
         ("pgd", {"eps": "8/255", "stepz": 1}, "unknown option 'stepz'; did you mean 'steps'"),
         ("pgd", {"eps": "8/255", "harmless": [10]}, "harmless must"),
         ("pgd", {"eps": "8/255", "harmless": 1, "target": 1}, "not both"),
-        ("pgd", {"eps": "8/255", "harmless": range(10)}, "nothing to attack"),
+        ("pgd", {"eps": "8/255", "harmless": range(10)}, "not all of them"),
         ("ddn", {"norm": "linf"}, "works in l2"),
         ("pdg", {}, "unknown attack"),
     ],
@@ -167,6 +167,11 @@ def test_predictions_stand_in_for_missing_labels(model, few):
 def test_bad_arguments_are_refused(model, few, method, options, message):
     with pytest.raises(ValueError, match=message):
         meetsafe.attack(model, *few, method, **options)
+
+
+def test_images_that_are_all_harmless_are_refused(model, few):
+    with pytest.raises(ValueError, match="nothing to attack"):
+        meetsafe.attack(model, few[0], [3] * 12, eps="8/255", harmless=3)
 
 
 def test_perc_al_refuses_a_grey_model(correct):

@@ -20,6 +20,7 @@ from meetsafe.data.sources import Source, single_source
 from meetsafe.guard.core import Guard, judge_of
 from meetsafe.guard.objective import Guarded
 from meetsafe.models.classifier import Classifier, InputOptions, plain_mode, wrap
+from meetsafe.models.classifier.naming import ClassList, harmless_classes
 from meetsafe.models.names import ModelLike
 from meetsafe.support.feedback import warn
 
@@ -41,14 +42,13 @@ def labels_or_predictions(
     return labels.indices, True
 
 
-def _allowed(objective: Objective, harmless: Any, target: Any) -> tuple[int, ...]:
+def _allowed(objective: Objective, harmless: ClassList | None, target: Any) -> tuple[int, ...]:
     """Return the classes that count as a win, or none if every wrong class does."""
     if harmless is None:
         return objective.harmless if target is None else ()
-    given, classes = np.atleast_1d(harmless), objective.classifier.classes
-    if len(given) and target is not None:
+    if target is not None:
         raise ValueError("give target or harmless, not both")
-    return tuple(class_indices(given, len(given), classes, "harmless").unique().tolist())
+    return harmless_classes(harmless, objective.classifier.classes)
 
 
 @plain_mode()
@@ -113,7 +113,7 @@ def attack(
     norm: str | None = None,
     eps: float | str | None = None,
     target: Any = None,
-    harmless: Any = None,
+    harmless: ClassList | None = None,
     channel: str | None = None,
     seed: int = 0,
     quantise: bool = True,

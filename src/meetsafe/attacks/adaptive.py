@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from meetsafe.attacks.descent import (
     orthogonal,
     selective,
 )
+from meetsafe.attacks.halving import SuccessiveHalving
+from meetsafe.attacks.holding import HoldingStepper
+from meetsafe.attacks.objective import Objective
 from meetsafe.attacks.results import Results
 from meetsafe.attacks.schedule import (
     Descent,
@@ -25,7 +29,6 @@ from meetsafe.attacks.schedule import (
     RandomSearch,
     Stage,
     State,
-    drop_hopeless,
     drop_unreachable,
     try_fainter_copies,
     try_hint,
@@ -63,40 +66,35 @@ _PAST_THE_DETECTOR: Schedule = (
 )
 GUARD: Schedule = (PartFirst("model", BARE_MODEL, _PAST_THE_DETECTOR),)
 
-_MOVE_THE_SENTINEL: Schedule = (
-    Descent(Hinge(), AutoStepper, effort=0.1, fewest_steps=10),
-    drop_hopeless,
-    Descent(Hinge(), AutoStepper),
-)
-_MOVE_BOTH: Schedule = (
-    try_hint,
-    Descent(Hinge(1, 10), USUAL, "hint"),
-    Descent(SkipFlatRegions(Hinge(1, 3), 0.4), AutoStepper, "clean"),
-    Descent(Hinge(1, 10), COARSE),
-    Descent(SkipFlatRegions(Hinge(1, 3), 0.6), COARSE, "clean"),
-    Descent(SkipFlatRegions(Hinge(1, 10), 0.3), USUAL),
-    Descent(Hinge(1, 40), AutoStepper),
+# `HoldingStepper` takes the robust sentinels' gradient itself, so this rule leaves them out.
+_FRAGILE = Hinge(1, -1)
+_HOLD, _HOLD_FINELY = (partial(HoldingStepper, step_size=share) for share in (0.1, 0.03))
+_QUICKLY: Schedule = (Descent(_FRAGILE, _HOLD, "hint", effort=0.5, fewest_steps=10),)
+_THOROUGHLY: Schedule = (
+    Descent(_FRAGILE, _HOLD_FINELY, "hint"),
+    Descent(SkipFlatRegions(Hinge(1, 3), 0.4), AutoStepper, "clean", effort=0.5),
+    Descent(SkipFlatRegions(Hinge(1, 3), 0.6), COARSE, "clean", effort=0.5),
+    Descent(SkipFlatRegions(Hinge(1, 10), 0.3), USUAL, effort=0.5),
 )
 GUARD_WITH_ROBUST_SENTINEL: Schedule = (
-    EachTarget([PartFirst("sentinel", _MOVE_THE_SENTINEL, _MOVE_BOTH)]),
-    # These find the classes that no gradient from the clean image led to.
-    PartFirst(
-        "sentinel",
-        [Descent(Hinge(), AutoStepper, "random"), RandomSearch()],
-        _MOVE_BOTH,
-        skip_reachable=True,
-    ),
+    SuccessiveHalving(_QUICKLY, _THOROUGHLY),
+    # This finds the classes that no gradient led to.
+    PartFirst("sentinel", [RandomSearch(give_up=True)], (try_hint, *_QUICKLY, *_THOROUGHLY)),
     drop_unreachable,
-    Descent(selective, FINE),
-    Descent(Hinge(1, 3), FINE),
-    Descent(Hinge(1, 10), FINE, precision="full"),
-    RandomSearch(refine=True),
+    Descent(Hinge(1, 10), USUAL, effort=0.5),
+    Descent(_FRAGILE, partial(HoldingStepper, step_size=0.02), effort=0.5, precision="full"),
+    RandomSearch(refine=True, give_up=True),
 )
 
 SHORT: Schedule = (
     Descent(Hinge(1, 10), USUAL, "clean"),
     Descent(SkipFlatRegions(Hinge(1, 10)), USUAL, "clean", effort=1 / 3),
 )
+
+
+def _robust_part(task: Task) -> Objective | None:
+    """Return the robust sentinels, unless the goal has a class that is never flagged."""
+    return task.objective.robust_part if task.is_watched else None
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class Adaptive(Attack):
 
     def search(self, task: Task) -> Tensor:
         schedule, queries = GUARD if task.guarded else BARE_MODEL, self.queries
-        if (sentinel := task.objective.robust_part) is not None:
+        if (sentinel := _robust_part(task)) is not None:
             schedule, queries = GUARD_WITH_ROBUST_SENTINEL, math.ceil(queries / sentinel.passes)
         state = State(Results(task), self.steps * self.gradients, queries, self.targets)
         return state.follow(schedule)
@@ -135,5 +133,5 @@ class HingeSearch(Attack):
     steps: int = 100
 
     def search(self, task: Task) -> Tensor:
-        schedule = SHORT if task.objective.robust_part is None else (EachTarget(SHORT),)
+        schedule = SHORT if _robust_part(task) is None else (EachTarget(SHORT),)
         return State(Results(task), self.steps).follow(schedule)

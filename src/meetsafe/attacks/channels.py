@@ -90,6 +90,9 @@ class _ResizingTask(Task):
     def respond(self, images: Tensor) -> Response:
         return super().respond(resampled(images, self.objective.classifier.geometry.shape))
 
+    def class_scores(self, images: Tensor) -> Tensor:
+        return super().class_scores(resampled(images, self.objective.classifier.geometry.shape))
+
 
 CHANNELS: dict[str, Callable[[int], Channel]] = {"jpeg": Jpeg, "resize": Resize, "size": OtherSize}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.attacks.adam import Adam
+from meetsafe.attacks.adam import Adam, adam_direction
 from meetsafe.attacks.base import Best, cosine
 from meetsafe.attacks.budget import per_image, unit_length
 from meetsafe.attacks.losses import ALARM_HINGE
@@ -110,11 +110,13 @@ class SmoothStepper:
         self.adam.keep(rows)
 
     def step(self, point: Tensor, clean: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
-        decay = cosine(1, LAST_STEP_SIZE_SHARE, self.adam.taken / self.steps)
-        direction = self.adam.direction(unit_length(gradient))
-        if self.budget.norm == "l2":
-            # Adam would weigh all pixels alike, which wastes an l2 budget.
-            direction = unit_length(self.adam.mean)
+        return self.moved(point, clean, *self.adam.moments(unit_length(gradient)))
+
+    def moved(self, point: Tensor, clean: Tensor, mean: Tensor, square: Tensor) -> Tensor:
+        """Return the point after a step of the current size, for these moments of the gradient."""
+        decay = cosine(1, LAST_STEP_SIZE_SHARE, (self.adam.taken - 1) / self.steps)
+        # Adam would weigh all pixels alike, which wastes an l2 budget.
+        direction = unit_length(mean) if self.budget.norm == "l2" else adam_direction(mean, square)
         ahead = point.add(direction, alpha=self.budget.eps * self.step_size * decay)
         return self.budget.project(ahead, clean)
 

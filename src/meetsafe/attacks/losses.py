@@ -7,17 +7,12 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.objective import Response
-from meetsafe.ops.devices import constant
+from meetsafe.ops.margins import is_among
 
 # A win by less than this share of the largest logit could be undone by another batch's rounding.
 SAFE_MARGIN = 1e-5
 # How far past the class boundary, and under each alarm, a search on a guard keeps pushing.
 MARGIN_HINGE, ALARM_HINGE = 0.1, 0.05
-
-
-def is_among(labels: Tensor, classes: tuple[int, ...]) -> Tensor:
-    """Return whether each label is one of these classes."""
-    return (labels[:, None] == constant(labels, classes)).any(1)
 
 
 @dataclass(frozen=True)

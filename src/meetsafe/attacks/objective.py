@@ -32,7 +32,7 @@ class Objective(ABC):
     Attributes:
         classifier: The model that gives the labels.
         threshold: The score at which the alarms are 0, or None if there are no alarms.
-        robust_part: The objective of a robust sentinel that every success must also get past.
+        robust_part: The objective of all its robust sentinels, which a success must get past.
         harmless: If it is not empty, only images that get one of these classes can be flagged.
         layers: The layers of the model that it reads.
         keyed: Whether its answers depend on random numbers that a seed or a key decides.

@@ -19,7 +19,6 @@ class Results:
         open: The images that are still worth searching on.
         won: The images that have a win on the exact objective.
         reachable: The images for which an easier part of the objective has been beaten.
-        clean_merit: The hinge of each clean image.
     """
 
     def __init__(self, task: Task, among: Tensor | None = None) -> None:
@@ -27,7 +26,6 @@ class Results:
         self.won = torch.zeros_like(task.goal.labels, dtype=torch.bool)
         self.open, self.reachable = ~self.won if among is None else among.clone(), self.won.clone()
         self.offer(task.clean)
-        self.clean_merit = self.best.merit.clone()
 
     def offer(self, images: Tensor, among: Tensor | bool = True) -> None:
         """Judge these candidates as they are."""

@@ -18,8 +18,6 @@ Start = Literal["clean", "random", "nearest", "hint"]
 
 # A change that fools the unguarded model is tried at these scales, as a weaker one may also pass.
 TRANSFER_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15)
-# A class is given up if a short search leaves more than this share of the way to go.
-HOPELESS = 0.3
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,17 @@ class State:
             if self.results.open.any():
                 stage(self)
         return self.results.best.images
+
+    def follow_from(
+        self, hint: Tensor, targets: Tensor | None, among: Tensor, schedule: Sequence["Stage"]
+    ) -> None:
+        """Run stages of their own on some images, whose hints beat a part of the objective."""
+        outer = self.results
+        if (among := among & outer.open).any():
+            outer.reachable |= among
+            task = outer.task if targets is None else outer.task.with_goal(targets=targets)
+            whole = replace(self, results=Results(task, among), targets=None, hint=hint)
+            outer.offer(whole.follow(schedule), among)
 
     def search(self, search: Search, start: Start) -> None:
         task = self.results.task
@@ -92,15 +101,21 @@ class Descent:
 
 @dataclass(frozen=True)
 class RandomSearch:
-    """The Square attack from its own start or, with `refine`, in small squares on a near miss."""
+    """The Square attack from its own start or, with `refine`, in small squares on a near miss.
+
+    With `give_up`, it leaves an image whose progress is far too slow for the queries that are left.
+    """
 
     refine: bool = False
+    give_up: bool = False
 
     def __call__(self, state: State) -> None:
-        if state.queries and self.refine:
-            state.search(Square(state.queries, area=0.05).search_from, "nearest")
-        elif state.queries:
-            state.search(lambda task, start: Square(state.queries).search(task), "clean")
+        if state.queries:
+            state.search(partial(self._search, state.queries), "nearest")
+
+    def _search(self, queries: int, task: Task, nearest: Tensor) -> Tensor:
+        square = Square(queries, area=0.05) if self.refine else Square(queries)
+        return square.search_from(task, nearest if self.refine else None, give_up=self.give_up)
 
 
 def try_hint(state: State) -> None:
@@ -116,10 +131,6 @@ def try_fainter_copies(state: State) -> None:
         fooling[results.open] = Pgd(max(1, state.steps // 10)).search(bare)
     for share in TRANSFER_SHARES:
         results.offer(results.task.clean.lerp(fooling, share))
-
-
-def drop_hopeless(state: State) -> None:
-    state.results.open &= state.results.best.merit > HOPELESS * state.results.clean_merit
 
 
 def drop_unreachable(state: State) -> None:
@@ -144,7 +155,7 @@ class EachTarget:
         ranked: Sequence[Tensor | None] = [task.goal.targets]
         if task.goal.targets is None:
             judge = task.objective.robust_part or task.objective
-            scores = judge.class_scores(task.clean, task.execution)
+            scores = task.against(judge).class_scores(task.clean)
             ranked = task.goal.ranked(scores, state.classes).unbind(1)
         for rank, targets in enumerate(ranked):
             steps = state.steps if rank < self.full_effort else math.ceil(state.steps / 2)
@@ -162,22 +173,16 @@ class PartFirst:
     part: Literal["model", "sentinel"]
     alone: Sequence[Stage]
     then: Sequence[Stage]
-    skip_reachable: bool = False
 
     def __call__(self, state: State) -> None:
-        outer, state, targets = state.results, replace(state, targets=None), state.targets
-        task = outer.task if targets is None else outer.task.with_goal(targets=targets)
+        outer, task = state.results, state.results.task
         sentinel = task.objective.robust_part if self.part == "sentinel" else None
         easier = task.unguarded() if sentinel is None else task.against(sentinel)
-        part = Results(easier, outer.open & ~(outer.reachable & self.skip_reachable))
+        part = Results(easier, outer.open & ~outer.reachable)
         hint = replace(state, results=part).follow(self.alone)
-        beaten = part.won
+        beaten, targets = part.won, None
         if easier.goal.confidence:
             beaten = beaten | easier.with_goal(confidence=0.0).confirmed(hint, part.open)
-        if not beaten.any():
-            return
-        if sentinel is not None:
-            task = task.with_goal(targets=easier.exact().respond(hint).logits.argmax(1))
-        outer.reachable |= beaten
-        whole = replace(state, results=Results(task, beaten), hint=hint)
-        outer.offer(whole.follow(self.then), beaten)
+        if sentinel is not None and beaten.any():
+            targets = easier.exact().respond(hint).logits.argmax(1)
+        state.follow_from(hint, targets, beaten, self.then)

@@ -15,6 +15,9 @@ from meetsafe.attacks.task import Task
 # The squares' area halves at these points, in ten-thousandths of the steps.
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 FIRST_TILES = 5
+# Progress grows about as the square root of the queries. An image is given up if this multiple of
+# that forecast would still not do, and that is checked after every so many queries.
+OPTIMISM, REVIEW_EVERY = 1.5, 25
 
 Window = tuple[slice, slice, slice, slice]
 
@@ -103,9 +106,11 @@ class Square(Attack):
     area: float = 0.8
 
     def search(self, task: Task) -> Tensor:
-        return self.search_from(task, task.clean + _first_change(task))
+        return self.search_from(task, None)
 
-    def search_from(self, task: Task, start: Tensor) -> Tensor:
+    def search_from(self, task: Task, start: Tensor | None, *, give_up: bool = False) -> Tensor:
+        """Search from `start`, or from the paper's. With `give_up`, leave hopeless images early."""
+        start = task.clean + _first_change(task) if start is None else start
         # Small squares change the logits by less than bfloat16's noise.
         task, (height, width) = task.full_precision(), task.clean.shape[2:]
         result, rows = task.clean.clone(), torch.arange(len(task), device=start.device)
@@ -123,6 +128,14 @@ class Square(Attack):
                 candidate = task.budget.admit(trial, task.clean)
                 done = task.confirmed(candidate, done)
                 result[rows[done]] = candidate[done]
+            if step == 0:
+                first_merit = merit
+            elif give_up and step % REVIEW_EVERY == 0:
+                first = first_merit[rows]
+                forecast = OPTIMISM * math.sqrt(self.steps / step) * (merit - first)
+                hopeless = ~done & (first + forecast < 0)
+                result[rows[hopeless]], done = point[hopeless], done | hopeless
+            if done.any():
                 task, rows, point, merit = task[~done], rows[~done], point[~done], merit[~done]
                 if len(rows) == 0:
                     break

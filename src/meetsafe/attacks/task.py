@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from meetsafe.attacks.budget import Budget
-from meetsafe.attacks.losses import Goal, is_among
+from meetsafe.attacks.losses import Goal
 from meetsafe.attacks.objective import Objective, Response, Unguarded
 from meetsafe.models.classifier import EXACT, Execution
 from meetsafe.ops.gradients import gradient_of
+from meetsafe.ops.margins import is_among
 
 # Without the key, a success must hold by this many standard deviations of the draws' noise, so that
 # it also holds on the guard's own draws.
@@ -51,6 +52,14 @@ class Task:
     @property
     def guarded(self) -> bool:
         return self.objective.threshold is not None
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the objective can flag every class that the goal aims at."""
+        harmless, goal = self.objective.harmless, self.goal
+        if harmless and not goal.allowed and goal.targets is not None:
+            return bool(is_among(goal.targets, harmless).all())
+        return not harmless or (bool(goal.allowed) and set(goal.allowed) <= set(harmless))
 
     def with_goal(self, **changes: Any) -> Self:
         return replace(self, goal=replace(self.goal, **changes))
@@ -103,11 +112,14 @@ class Task:
         """
         response = self.objective.respond(images, self.goal.wanted_class, self.execution)
         alarms, harmless = response.alarms + self.clearance, self.objective.harmless
-        if harmless and not (self.goal.allowed and set(self.goal.allowed) <= set(harmless)):
-            # The search may aim at a class that is never flagged.
+        if not self.is_watched:
             watched = is_among(self.goal.wanted_class(response.logits.detach()), harmless)
             return Response(response.logits, alarms.where(watched[:, None], -1.0))
         return response._replace(alarms=alarms)
+
+    def class_scores(self, images: Tensor) -> Tensor:
+        """Return a score for each image and class, by which an attack ranks its targets."""
+        return self.objective.class_scores(images, self.execution)
 
     def ascent(
         self, images: Tensor, gain: Callable[[Response], Tensor] | None = None

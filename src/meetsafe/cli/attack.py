@@ -5,6 +5,7 @@ import click
 
 import meetsafe
 from meetsafe.attacks.registry import ATTACKS
+from meetsafe.cli.classes import harmless_option
 from meetsafe.cli.options import (
     EPS_HELP,
     MODEL_HELP,
@@ -33,11 +34,7 @@ from meetsafe.support.choices import IMAGE_FORMATS
 @click.option("--eps", help=f"{EPS_HELP} Attacks such as ddn and patch need none.")
 @click.option("--steps", type=int, help="[default: the attack's own]")
 @click.option("--target", help="The class to reach, by index or name.")
-@click.option(
-    "--harmless",
-    multiple=True,
-    help="Reach any of these classes; repeat it for each. [default: a guard's own]",
-)
+@harmless_option
 @click.option("--channel", help="Send the results through jpeg:75, resize:1 or size:320, say.")
 @click.option("--model", "guarded", help="If MODEL is a guard file: the guard's model.")
 @click.option("--format", "form", type=click.Choice(list(IMAGE_FORMATS)), default="png")

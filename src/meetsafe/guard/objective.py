@@ -5,6 +5,7 @@ from torch import Tensor
 from meetsafe.attacks.objective import ChooseClass, Objective, Response
 from meetsafe.guard.judge import Judge
 from meetsafe.models.classifier import Execution
+from meetsafe.sentinels.objective import SentinelObjective
 
 
 class Guarded(Objective):
@@ -19,8 +20,9 @@ class Guarded(Objective):
         self.threshold = scorer.calibration.threshold
         self.keyed = self.classifier.description.is_random or scorer.detector.keyed
         self._robust, self.harmless = scorer.robust_alarms, scorer.harmless
-        for sentinel in scorer.robust_sentinels[:1]:
-            self.robust_part = sentinel.objective(sentinel.needed_support(self.threshold))
+        if robust := scorer.robust_sentinels:
+            alone = [each.objective(each.needed_support(self.threshold)) for each in robust]
+            self.robust_part = SentinelObjective.all_of(alone)
             self.robust_part.harmless = self.harmless
 
     def respond(self, images: Tensor, choose: ChooseClass, execution: Execution) -> Response:

@@ -1,13 +1,13 @@
 """A sentinel alone, as something to attack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.losses import is_among
 from meetsafe.attacks.objective import ChooseClass, Objective, Response
 from meetsafe.models.classifier import EXACT, Classifier, Execution
+from meetsafe.ops.margins import is_among
 
 
 class SentinelObjective(Objective):
@@ -24,6 +24,18 @@ class SentinelObjective(Objective):
     ) -> None:
         self.classifier, self._supports, self.threshold = classifier, supports, threshold
         self.passes, self.robust_part = passes, self
+
+    @staticmethod
+    def all_of(parts: Sequence["SentinelObjective"]) -> "SentinelObjective":
+        """Return the objective that accepts a class only if each of these does."""
+
+        def least_slack(images: Tensor, execution: Execution) -> Tensor:
+            each = [part.class_scores(images, execution) - part.threshold for part in parts]
+            return torch.stack(each).amin(0)
+
+        return SentinelObjective(
+            parts[0].classifier, least_slack, 0.0, sum(p.passes for p in parts)
+        )
 
     def class_scores(self, images: Tensor, execution: Execution) -> Tensor:
         return self._supports(images, execution)
