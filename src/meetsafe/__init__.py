@@ -9,16 +9,19 @@ if TYPE_CHECKING:
     from meetsafe import bayes
     from meetsafe.api.attacking import attack
     from meetsafe.api.auditing import audit
+    from meetsafe.api.comparing import compare
     from meetsafe.api.guarding import export, fit, load
     from meetsafe.api.hardening import harden
     from meetsafe.attacks.base import AttackResult
     from meetsafe.auditing.report.snapshot import Report
+    from meetsafe.comparing.result import Comparison
     from meetsafe.guard.core import Guard
     from meetsafe.guard.verdict import Verdict
 
 __version__ = "0.1.0"
 __all__ = [
     "AttackResult",
+    "Comparison",
     "Guard",
     "MeetSafeWarning",
     "Report",
@@ -26,6 +29,7 @@ __all__ = [
     "attack",
     "audit",
     "bayes",
+    "compare",
     "export",
     "fit",
     "harden",
@@ -34,10 +38,12 @@ __all__ = [
 _MODULES = {
     "api.attacking": ("attack",),
     "api.auditing": ("audit",),
+    "api.comparing": ("compare",),
     "api.guarding": ("export", "fit", "load"),
     "api.hardening": ("harden",),
     "attacks.base": ("AttackResult",),
     "auditing.report.snapshot": ("Report",),
+    "comparing.result": ("Comparison",),
     "guard.core": ("Guard",),
     "guard.verdict": ("Verdict",),
 }

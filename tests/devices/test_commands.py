@@ -8,6 +8,7 @@ import torch
 from fastapi.testclient import TestClient
 from helpers import archive, write_folder
 
+from meetsafe.auditing.trials import EFFORTS, Effort
 from meetsafe.cli import main
 from meetsafe.cli.demo import run as demo
 from meetsafe.models import assets
@@ -15,7 +16,7 @@ from meetsafe.papers.avila import scales as avila
 from meetsafe.papers.stenhuis import scales as stenhuis
 
 COVERED = {"train", "harden", "fit", "scan", "recalibrate", "attack", "audit", "serve", "export"}
-COVERED |= {"demo", "reproduce"}
+COVERED |= {"compare", "demo", "reproduce"}
 
 
 @pytest.fixture
@@ -53,6 +54,17 @@ def test_from_training_to_an_audit(gpu, run, fashion, tmp_path, monkeypatch):
     run("audit", "guard", "d.npz", "--eps=8/255", "--effort=quick", "--count=1", "-o", "r.html", on)
     assert "Against an attacker" in (tmp_path / "r.html").read_text()
     assert gpu.convolved == {torch.float32}
+
+
+def test_compare(gpu, run, fashion, model_name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0.02))
+    archive("a.npz", fashion, slice(80))
+    archive("b.npz", fashion, slice(80, 90))
+    options = "--detectors=default,squeezing", "--eps=8/255", "--effort=quick", "--format=json"
+    found = run("compare", model_name, "a.npz", "b.npz", *options, f"--device={gpu.device}").stdout
+    assert [row["evaded"]["informed"]["total"] for row in json.loads(found)["ranking"]] == [2, 2]
+    assert gpu.convolved
 
 
 def test_serve(gpu, run, guard, guard_file, model_name, fresh, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import click
 from meetsafe import __version__
 from meetsafe.cli.attack import attack
 from meetsafe.cli.audit import audit
+from meetsafe.cli.compare import compare
 from meetsafe.cli.demo import demo
 from meetsafe.cli.export import export
 from meetsafe.cli.fit import fit
@@ -23,7 +24,20 @@ from meetsafe.cli.train import train
 
 @click.group(
     cls=Commands,
-    commands=[demo, fit, scan, audit, attack, harden, recalibrate, serve, export, train, reproduce],
+    commands=[
+        demo,
+        fit,
+        scan,
+        audit,
+        compare,
+        attack,
+        harden,
+        recalibrate,
+        serve,
+        export,
+        train,
+        reproduce,
+    ],
 )
 @click.version_option(__version__)
 @click.option(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from meetsafe.cli.terminal import printable
+from meetsafe.support.escaping import csv_cell, printable
 
 Row = dict[str, Any]
 Writer = Callable[[Row], object]
@@ -15,7 +15,6 @@ COLUMNS = (
     *("sentinel_label", "sentinel_class_name", "seen", "frames", "frame", "frame_labels"),
 )
 TABLE = "{:<8} {:>8}  {:<14} {:<24} {}"
-FORMULA_STARTS = ("=", "+", "-", "@")
 # The table points out a picture of which the model saw less than this share.
 LITTLE_SEEN = 0.5
 
@@ -23,7 +22,7 @@ LITTLE_SEEN = 0.5
 def _remarks(row: Row) -> str:
     remarks = []
     if "frames" in row:
-        labels = _cell(row["frame_labels"])
+        labels = csv_cell(row["frame_labels"])
         remarks.append(f"{row['frames']} frames, worst {row['frame']}, labels {labels}")
     if row.get("seen", 1) < LITTLE_SEEN:
         remarks.append(f"only {row['seen'] * 100:.2g}% seen")
@@ -50,21 +49,10 @@ def _jsonl(stream: TextIO) -> Writer:
     return lambda row: print(json.dumps(row, allow_nan=False), file=stream)
 
 
-def _cell(value: Any) -> Any:
-    """Format a value for CSV, so that a spreadsheet will not run it as a formula."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list):
-        return " ".join(map(str, value))
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
-
-
 def _csv(stream: TextIO) -> Writer:
     writer = csv.DictWriter(stream, COLUMNS, lineterminator="\n")
     writer.writeheader()
-    return lambda row: writer.writerow({name: _cell(value) for name, value in row.items()})
+    return lambda row: writer.writerow({name: csv_cell(value) for name, value in row.items()})
 
 
 WRITERS = {"table": _table, "jsonl": _jsonl, "csv": _csv}

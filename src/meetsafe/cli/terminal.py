@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from meetsafe.cli.streams import tolerant_streams, write_error
+from meetsafe.support.escaping import printable as printable
 from meetsafe.support.feedback import Advance, MeetSafeWarning, no_display, progress_display
 from meetsafe.support.ownership import running_command
 
@@ -19,11 +20,6 @@ if TYPE_CHECKING:
     from meetsafe.team import Team
 
 ERROR_STATUS = 2
-
-
-def printable(text: object) -> str:
-    """Escape control characters, so that a file name cannot send commands to the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def results() -> TextIO:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, singledispatch
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ MAX_PAIRS, MAX_PAIR_VALUES = 1024, 20_000_000
 LINE_ART_SAMPLE, LINE_ART_SHARE = 64, 0.8
 
 
+# A classifier that several detectors share registers a version that remembers its results.
+@singledispatch
 def fgsm_copies(classifier: Classifier, clean: Tensor) -> Tensor:
     """Attack the model's own labels with FGSM, as Stenhuis et al. (2025) do in equation 7."""
     radius = GREY_RADIUS if classifier.geometry.channels == 1 else COLOUR_RADIUS

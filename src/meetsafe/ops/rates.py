@@ -15,15 +15,20 @@ class Rate(TypedDict):
     high: float | None
 
 
-def rate(hits: Tensor) -> Rate:
-    """Return the share of entries that are True, with its Clopper-Pearson interval."""
+def interval(count: float, total: int) -> tuple[float, float]:
+    """Return the 95% Clopper-Pearson interval of the share `count / total`."""
     from scipy.special import betaincinv
 
+    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
+    return low, float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+
+
+def rate(hits: Tensor) -> Rate:
+    """Return the share of entries that are True, with its Clopper-Pearson interval."""
     count, total = int(hits.sum()), len(hits)
     if total == 0:
         return Rate(count=0, total=0, value=None, low=None, high=None)
-    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
-    high = float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    low, high = interval(count, total)
     return Rate(count=count, total=total, value=count / total, low=low, high=high)
 
 
