@@ -86,3 +86,46 @@ def test_it_says_when_text_order_fits_the_model_better(tmp_path):
 def test_wrong_labels_are_refused(labels):
     with pytest.raises(ValueError, match="labels"):
         class_indices(labels, 3, ANIMALS)
+
+
+@pytest.mark.parametrize(
+    "sheet",
+    [
+        "id,target\n007,2\nb.v2,0\n",
+        "Image ID,Class_ID\n7,2\nB.V2,0\n",
+        "image_id,category\n7.0,sea lion\nsub/b.v2,tabby\n",
+        "id,filepath,class_id,category\n1,/data/x/007.png,2,a\n2,C:\\x\\sub\\b.v2.png,0,b\n",
+        "id,file_name,target,label\nb.v2,007.png,1,2\n007,b.v2.png,1,0\n",
+    ],
+)
+def test_label_files_with_other_headings_and_shorter_or_longer_names(tmp_path, sheet):
+    assert labels_in(tmp_path, ["007.png", "sub/b.v2.png"], sheet=sheet).indices.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        (["a.png", "a.jpg"], "a,1"),
+        (["x/a.png", "y/a.png"], "a,1"),
+        (["x/a.png"], "y/a.png,1"),
+        (["a.png", "x/a.png"], "x/a,1"),
+        (["a.png", "x/a.png"], "a,1"),
+        (["a.png"], "x/a.png,1\ny/a.png,2"),
+        (["01.png", "1.png"], "1,1"),
+        (["a.png"], "a.jpg,1"),
+    ],
+)
+def test_an_image_never_takes_the_label_of_another(tmp_path, names, rows):
+    with pytest.raises(ValueError, match="no label for"):
+        labels_in(tmp_path, names, sheet=f"id,label\n{rows}\n")
+
+
+def test_ids_that_differ_only_in_zeros_or_case_keep_their_own_labels(tmp_path):
+    names, sheet = ["01.png", "1.png", "A.png", "a.jpg"], "id,label\n1,0\n01,1\na,2\nA,1\n"
+    assert labels_in(tmp_path, names, sheet=sheet).indices.tolist() == [1, 0, 1, 2]
+
+
+def test_words_in_a_label_file_name_the_classes_as_folders_do(tmp_path):
+    with pytest.warns(MeetSafeWarning, match="text order: cat, dog"):
+        labels = labels_in(tmp_path, ["a.png", "b.png"], Classes(2), "id,category\na,dog\nb,cat\n")
+    assert (labels.indices.tolist(), labels.names) == ([1, 0], ["cat", "dog"])

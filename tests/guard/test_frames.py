@@ -30,7 +30,7 @@ def test_one_bad_frame_flags_an_animation(guard, passing, form):
     verdict, (still, bad, good) = guard(files), guard.scan(files)
     assert verdict.flagged.tolist() == [False, True, False]
     assert verdict.frames.tolist() == [1, 5, 3]
-    assert list(verdict) == [still, bad, good]
+    assert [row | {"file": f"image {i}"} for i, row in enumerate(verdict)] == [still, bad, good]
     assert "frames" not in still
     assert (bad["frame"], bad["label"], bad["signal"]) == (3, each.label[3], each.fired[3])
     assert bad["frame_labels"] == sorted(set(each.label.tolist()))

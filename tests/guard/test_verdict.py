@@ -77,3 +77,9 @@ def test_bytes_and_file_objects_are_judged_as_their_files(guard, fresh, tmp_path
     assert [row["file"] for row in rows[3:5]] == ["image 3", str(path)]
     with path.open() as text, pytest.raises(ValueError, match="mode 'rb'"):
         guard(text)
+
+
+def test_the_images_of_a_stream_are_numbered_through(guard, fresh, tmp_path):
+    (path,) = write_folder(tmp_path, fresh[:1])
+    stream, names = [fresh[:2], path, fresh[:1]], ["image 0", "image 1", str(path), "image 3"]
+    assert [row["file"] for row in guard.scan(iter(stream))] == guard(iter(stream)).files == names

@@ -15,7 +15,7 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
     """Yield a row for each image, and one error row for a folder or archive that fails."""
-    from meetsafe.data.sources.dispatch import holds_many
+    from meetsafe.data.sources.paths import holds_many
     from meetsafe.guard.core import judge_of
     from meetsafe.guard.drift import Drift
     from meetsafe.guard.scanning import scan
@@ -41,8 +41,9 @@ def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
 def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) -> None:
     """Classify IMAGES and flag those that look attacked.
 
-    IMAGES are files, folders or .npz archives. Each flagged image comes with the signal that fired.
-    The exit status is 0 if nothing is flagged, 1 if something is, and 2 after any error.
+    IMAGES are files, folders, zip or tar archives, or .parquet or .npz files. Each flagged image
+    comes with the signal that fired. The exit status is 0 if nothing is flagged, 1 if something
+    is, and 2 after any error.
 
     \b
     Example:

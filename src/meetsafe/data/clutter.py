@@ -8,6 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from meetsafe.data.opening import binary_stream
+
 HEAD_BYTES = 65536
 KNOWN_BINARY = re.compile(
     rb"\x00\x00\x00\x01Bud1"  # .DS_Store
@@ -32,16 +34,16 @@ XML_COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
 XML_ROOT = re.compile(r"<(!ENTITY|[\w:.-]+)")
 
 
-def is_clutter(path: Path) -> bool:
+def is_clutter(file: Path | bytes) -> bool:
     """Whether the file is empty, plain text, or of a known kind that is no image."""
     try:
-        with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
+        with binary_stream(file) as stream:
+            head = stream.read(HEAD_BYTES)
     except OSError:
         return False
     known = KNOWN_BINARY.match(head) or _is_git_object(head) or _is_plain_text(head)
     # Some image formats have no signature, so a file can start like one thing and be another.
-    return bool(known) and not _pillow_opens(path)
+    return bool(known) and not _pillow_opens(file)
 
 
 def _is_git_object(head: bytes) -> bool:
@@ -64,11 +66,11 @@ def _is_plain_text(head: bytes) -> bool:
     return not root[1].lower().endswith(("svg", "!entity"))
 
 
-def _pillow_opens(path: Path) -> bool:
+def _pillow_opens(file: Path | bytes) -> bool:
     """Whether any of Pillow's formats accepts the header. No pixels are decoded."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            Image.open(path).close()
+        with warnings.catch_warnings(action="ignore"), binary_stream(file) as stream:
+            Image.open(stream).close()
     except Exception as error:  # Text that starts as some format does can raise anything.
         return isinstance(error, Image.DecompressionBombError)
     return True

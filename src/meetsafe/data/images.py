@@ -57,12 +57,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Some rows of a source, read a batch at a time. Iterating gives float pixels."""
+    """Some rows of a source, read a batch at a time. Iterating gives float pixels.
+
+    `first` is the number of images before this source, if it is part of a stream.
+    """
 
     source: Source
     geometry: Geometry
     batch_size: int
     rows: Rows
+    first: int = 0
 
     @classmethod
     def of(cls, source: Source, geometry: Geometry, batch_size: int) -> Self:
@@ -84,7 +88,7 @@ class ImageSet:
             raise ValueError(f"{self.name(batch.rows[position])}: {error}")
 
     def name(self, row: int) -> str:
-        return self.source.name(row) or f"image {row}"
+        return self.source.name(row) or f"image {self.first + row}"
 
     def tracked(self, description: str) -> Iterator[Tensor]:
         """Iterate with a progress bar."""

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -133,13 +132,19 @@ def class_indices(labels: Any, count: int, classes: Classes, what: str = "labels
     return torch.from_numpy(values.astype(np.int64))
 
 
-def _label_file(source: FileSource) -> Path | None:
-    entries = source.folder.iterdir() if source.folder else ()
-    return next((entry for entry in entries if entry.name.lower() == LABEL_FILE), None)
+def _own_labels(source: Source) -> tuple[Any, str]:
+    """Return the labels in a label file or beside the images, if any, and where they are from."""
+    if isinstance(source, FileSource) and (sheet := source.label_file()):
+        return read_label_file(sheet.path, source.paths, sheet.content), f"{sheet.path}: labels"
+    labels = source.labels()
+    # Hugging Face gives -1 to every image of a split whose labels are secret.
+    if labels is not None and source.class_names() and all(label == -1 for label in labels):
+        labels = None
+    return labels, "labels"
 
 
-def _class_folders(source: FileSource) -> list[str] | None:
-    if source.folder is None:
+def _class_folders(source: Source) -> list[str] | None:
+    if not isinstance(source, FileSource) or source.folder is None:
         return None
     places = [path.relative_to(source.folder).parts for path in source.paths]
     return None if any(len(parts) == 1 for parts in places) else [parts[0] for parts in places]
@@ -147,10 +152,10 @@ def _class_folders(source: FileSource) -> list[str] | None:
 
 def classes_in(source: Source, given: Any) -> Classes:
     """Return the classes of a model trained on these images. Names are sorted as text."""
-    labels = source.labels() if given is None else given
-    if labels is None and isinstance(source, FileSource):
-        sheet = _label_file(source)
-        labels = read_label_file(sheet, source.paths) if sheet else _class_folders(source)
+    labels = _own_labels(source)[0] if given is None else given
+    if given is None and labels is not None and (known := source.class_names()):
+        return Classes(len(known), list(known))
+    labels = _class_folders(source) if labels is None else labels
     if labels is None:
         raise ValueError(
             f"training needs labels: class folders, a {LABEL_FILE}, or 'labels' in an .npz"
@@ -169,10 +174,24 @@ def classes_in(source: Source, given: Any) -> Classes:
     return classes
 
 
-def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
-    if sheet := _label_file(source):
-        written = read_label_file(sheet, source.paths)
-        return Labels(class_indices(written, len(source), classes, f"{sheet}: labels"))
+def _in_text_order(names: Sequence[str], what: str) -> Labels:
+    warn(f"{what} are numbered in text order: {short_list(sorted(set(names)))}")
+    return Labels(_text_order(names), names=sorted(set(names)))
+
+
+def _named_numbers(labels: Any, count: int, names: Sequence[str], classes: Classes) -> Labels:
+    """Return the labels of a data set that names its numbers. Names that the model knows win."""
+    numbers = class_indices(labels, count, Classes(len(names), names))
+    has_words = any(_whole_number(name) is None for name in names)
+    by_name = classes.index_by_name() if has_words else {}
+    indices = torch.tensor([by_name.get(_name_key(name), -1) for name in names])[numbers]
+    if (indices >= 0).all():
+        return Labels(indices)
+    fitting = list(names) if has_words and len(names) == classes.count else None
+    return Labels(class_indices(numbers, count, classes), names=fitting)
+
+
+def _folder_labels(source: Source, classes: Classes) -> Labels | None:
     if (names := _class_folders(source)) is None:
         return None
     found = list(map(_indices_of(names, classes).__getitem__, names))
@@ -180,8 +199,7 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
         numbered = all(_whole_number(name) is not None for name in names)
         return Labels(torch.tensor(found), _text_order(names) if numbered else None)
     if len(set(names)) == classes.count:
-        warn(f"class folders are numbered in text order: {short_list(sorted(set(names)))}")
-        return Labels(_text_order(names), names=sorted(set(names)))
+        return _in_text_order(names, "class folders")
     warn(
         f"the folders {short_list(sorted(set(names)))} do not match the model's {classes.count} "
         f"classes and give no labels; for labels, name them by class index or add a {LABEL_FILE}"
@@ -191,7 +209,16 @@ def _folder_labels(source: FileSource, classes: Classes) -> Labels | None:
 
 def find_labels(source: Source, given: Any, classes: Classes) -> Labels | None:
     """Return the labels given, or else those that came with the images, if any."""
-    if given is None and isinstance(source, FileSource):
+    if given is not None:
+        return Labels(class_indices(given, len(source), classes))
+    labels, what = _own_labels(source)
+    if labels is None:
         return _folder_labels(source, classes)
-    labels = source.labels() if given is None else given
-    return None if labels is None else Labels(class_indices(labels, len(source), classes))
+    if names := source.class_names():
+        return _named_numbers(labels, len(source), names, classes)
+    if not classes.names and all(isinstance(label, str) for label in labels):
+        words = set(labels)
+        is_distinct = len(words) == len(set(map(_name_key, words))) == classes.count
+        if is_distinct and all(_whole_number(word) is None for word in words):
+            return _in_text_order(labels, what)
+    return Labels(class_indices(labels, len(source), classes, what))

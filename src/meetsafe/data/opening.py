@@ -21,10 +21,14 @@ HEAD_BYTES = 256
 MAX_FRAMES = 256
 
 
+def binary_stream(file: Path | bytes) -> IO[bytes]:
+    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+
+
 @contextmanager
 def opened(file: Path | bytes) -> Iterator[Image.Image]:
     """Open a file by its content, whatever its name."""
-    with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+    with binary_stream(file) as stream:
         head = stream.read(HEAD_BYTES)
         stream.seek(0)
         if head.startswith(JPEG_START):

@@ -82,5 +82,5 @@ def named_or_own(data: str, test: Path | None, root: Path) -> tuple[Labelled, La
         name = data.lower()
         return published(name, "train", root), testing or published(name, "test", root)
     if not Path(data).exists():
-        raise ValueError(f"{data} is no folder, .npz file or data set ({', '.join(DATA_SETS)})")
+        raise ValueError(f"{data} is no file, folder or data set ({', '.join(DATA_SETS)})")
     return Labelled(single_source(data, None)), testing

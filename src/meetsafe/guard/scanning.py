@@ -22,8 +22,8 @@ def image_sets(classifier: Classifier, images: Any) -> Iterator[ImageSet]:
     """Yield the user's images in parts, at the model's shape. Having none is an error."""
     total = 0
     for source in sources(images, classifier.geometry.channels):
+        yield replace(classifier.images(source), first=total)
         total += len(source)
-        yield classifier.images(source)
     if total == 0:
         raise ValueError("no images were given")
 
@@ -60,9 +60,9 @@ def verdicts(judge: Judge, images: Any) -> Iterator[Verdict]:
         for batch in each.batches():
             verdict, errors = _checked(judge, each, batch)
             each.refuse_errors(replace(batch, errors=errors))
-            if each.source.name(0) is not None:
-                verdict = replace(verdict, files=list(map(each.name, batch.rows.tolist())))
-            yield verdict
+            rows = batch.rows.tolist()
+            is_named = any(map(each.source.name, rows))
+            yield replace(verdict, files=list(map(each.name, rows))) if is_named else verdict
 
 
 def _rows(judge: Judge, images: ImageSet, batch: Batch) -> list[Row]:

@@ -38,7 +38,7 @@ class Verdict:
         frame: The most suspicious frame, counted from 0. The flag and the score are its own.
         frame_labels: Whether any frame has each class as its label, shaped (N, classes).
         classes: The model's classes.
-        files: The name of each image, or None if the images were one tensor or array.
+        files: The name of each image, or None if no image has a name.
         sentinel_label: The class that the sentinel behind the flag sees, or else the first
             sentinel. It is None if the guard has no sentinel.
     """
@@ -190,8 +190,10 @@ class Verdict:
             narrow = device.type == "mps" and whole.is_floating_point()
             return (whole.float() if narrow else whole).to(device)
 
-        named = [part.files for part in parts if part.files is not None]
-        return _combined(parts, join, list(chain(*named)) if len(named) == len(parts) else None)
+        if all(part.files is None for part in parts):
+            return _combined(parts, join, None)
+        files = chain(*(part.files or [""] * len(part) for part in parts))
+        return _combined(parts, join, [name or f"image {row}" for row, name in enumerate(files)])
 
 
 def _combined(

@@ -12,32 +12,22 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from meetsafe.data.arrays import label_array
-from meetsafe.data.folders import find_images
-from meetsafe.data.sources.arrays import ARRAY_SUFFIXES, ArraySource, array_file
+from meetsafe.data.sources.arrays import ArraySource
 from meetsafe.data.sources.base import Source
-from meetsafe.data.sources.files import FileSource
+from meetsafe.data.sources.hugging_face import HuggingFaceSource, is_hugging_face, streamed_rows
 from meetsafe.data.sources.items import (
     Bytes,
     ItemSource,
     is_file_object,
     is_one_image,
-    is_row,
     split_item,
 )
+from meetsafe.data.sources.paths import path_sources
 from meetsafe.data.sources.spool import SpooledSource
+from meetsafe.support.feedback import short_list
 
 # The rows of a streamed data set are judged this many at a time.
 STREAMED_ROWS = 64
-
-
-def holds_many(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES or path.is_dir()
-
-
-def _path_source(path: Path, channels: int | None, untrusted: bool) -> Source:
-    if path.is_dir():
-        return FileSource(find_images(path, untrusted=untrusted), path)
-    return array_file(path, channels) if holds_many(path) else FileSource([path])
 
 
 def sources(
@@ -52,32 +42,34 @@ def sources(
     elif isinstance(images, Tensor | np.ndarray):
         yield ArraySource(images, channels, None if labels is None else label_array(labels))
     elif isinstance(images, str | os.PathLike):
-        yield _path_source(Path(images), channels, untrusted)
+        yield from path_sources([Path(images)], channels, untrusted)
     elif isinstance(images, Image.Image | Bytes) or is_file_object(images):
         yield ItemSource([(images, labels)], channels)
     elif isinstance(images, Sequence) and all(isinstance(i, str | os.PathLike) for i in images):
-        paths = [Path(path) for path in images]
-        if any(map(holds_many, paths)):
-            yield from (_path_source(path, channels, untrusted) for path in paths)
-        else:
-            yield FileSource(paths)
+        yield from path_sources([Path(path) for path in images], channels, untrusted)
+    elif isinstance(images, Mapping) and hasattr(images, "cast_column"):
+        raise ValueError(f"give one split of the data set, which has {short_list(images)}")
+    elif is_hugging_face(images) and hasattr(images, "__len__"):
+        yield HuggingFaceSource(images, channels)
+    elif is_hugging_face(images):
+        yield from _streamed(*streamed_rows(images), channels, untrusted)
     elif _is_indexed(images):
         yield ItemSource(images, channels)
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):
-        yield from _streamed(images, channels, untrusted)
+        yield from _streamed(images, None, channels, untrusted)
     else:
         raise ValueError(
-            "images must be a tensor, an array, PIL images, bytes, open files, paths, a folder, a "
-            f"Dataset or a DataLoader, not {type(images).__name__}"
+            "images must be a tensor, an array, PIL images, bytes, open files, paths, a folder, an "
+            f"archive, a Dataset or a DataLoader, not {type(images).__name__}"
         )
 
 
-def _streamed(stream: Iterable[Any], channels: int | None, untrusted: bool) -> Iterator[Source]:
-    done = 0
+def _streamed(
+    stream: Iterable[Any], class_names: Sequence[str] | None, channels: int | None, untrusted: bool
+) -> Iterator[Source]:
     for are_rows, items in groupby(stream, _is_file_row):
         while are_rows and (rows := list(islice(items, STREAMED_ROWS))):
-            yield ItemSource(rows, channels, first=done)
-            done += len(rows)
+            yield ItemSource(rows, channels, class_names)
         for item in items:
             # A list of nothing but images is a batch, not an image and its label.
             is_batch = isinstance(item, list) and len(item) > 1 and all(map(is_one_image, item))
@@ -87,7 +79,10 @@ def _streamed(stream: Iterable[Any], channels: int | None, untrusted: bool) -> I
 
 def _is_file_row(item: Any) -> bool:
     """Whether this is one row of a data set. Arrays are not collected: a stream may reuse them."""
-    return is_row(item) and isinstance(split_item(item)[0], bytes | Mapping | Image.Image)
+    if not isinstance(item, Mapping):
+        return False
+    image = split_item(item)[0]
+    return isinstance(image, bytes | Image.Image | Mapping)
 
 
 def _is_indexed(images: Any) -> bool:

@@ -2,8 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from meetsafe.data.folders import LABEL_FILE
 from meetsafe.data.sources.base import Source
+
+
+class LabelFile(NamedTuple):
+    """`content` is given if the file cannot be read from its path."""
+
+    path: Path
+    content: bytes | None = None
 
 
 class FileSource(Source):
@@ -17,7 +26,7 @@ class FileSource(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def image(self, row: int) -> Path:
+    def image(self, row: int) -> Path | bytes:
         return self.paths[row]
 
     def name(self, row: int) -> str:
@@ -28,6 +37,10 @@ class FileSource(Source):
             return self.paths[row].stat().st_size
         except (OSError, ValueError):
             return 0
+
+    def label_file(self) -> LabelFile | None:
+        entries = self.folder.iterdir() if self.folder else ()
+        return next((LabelFile(each) for each in entries if each.name.lower() == LABEL_FILE), None)
 
 
 class Uploads(Source):

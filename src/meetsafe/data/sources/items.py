@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from meetsafe.data.arrays import as_batch, as_tensor
+from meetsafe.data.columns import IMAGE_KEYS, image_key, label_key
 from meetsafe.data.decode import Encoded
 from meetsafe.data.folders import IMAGE_SUFFIXES
 from meetsafe.data.sources.base import Source
 from meetsafe.support.feedback import first_line, short_list
 
-# The first of these that a row has is used. WebDataset's keys are file suffixes, such as "jpg".
-IMAGE_KEYS = ("image", "images", "img", "pixel_values")
-LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target", "class_id", "category")
 Bytes = bytes | bytearray | memoryview
-
-
-def image_key(keys: Iterable[Any]) -> Any:
-    """Return the key under which a row holds its image, or None."""
-    keys = list(keys)
-    by_suffix = (key for key in keys if f".{key}".lower().endswith(tuple(IMAGE_SUFFIXES)))
-    return next((key for key in IMAGE_KEYS if key in keys), None) or next(by_suffix, None)
-
-
-def label_key(keys: Iterable[Any]) -> str | None:
-    keys = list(keys)
-    return next((key for key in LABEL_KEYS if key in keys), None)
 
 
 def split_item(item: Any) -> tuple[Any, Any]:
@@ -52,32 +38,27 @@ def is_file_object(value: Any) -> bool:
     return callable(getattr(value, "read", None))
 
 
+def _is_file(value: Any) -> bool:
+    return isinstance(value, Bytes | Mapping) or is_file_object(value)
+
+
 def is_one_image(value: Any) -> bool:
     if isinstance(value, str | os.PathLike):
         return Path(value).suffix.lower() in IMAGE_SUFFIXES
-    if isinstance(value, Mapping):
-        return "bytes" in value and isinstance(value["bytes"], bytes | None)
     is_file = isinstance(value, Bytes | Image.Image) or is_file_object(value)
     return is_file or getattr(value, "ndim", 0) == 3
 
 
-def is_row(item: Any) -> bool:
-    """Whether this is a dictionary with one image, and not with a batch of them."""
-    return isinstance(item, Mapping) and is_one_image(split_item(item)[0])
-
-
 class ItemSource(Source):
-    """A list or a map-style Dataset. `first` is the number of its first row in a longer stream."""
+    """A list or a map-style Dataset."""
 
     def __init__(
-        self,
-        items: Any,
-        channels: int | None,
-        class_names: Sequence[str] | None = None,
-        first: int = 0,
+        self, items: Any, channels: int | None, class_names: Sequence[str] | None = None
     ) -> None:
-        self.items, self.channels = items, channels
-        self._class_names, self._first = class_names, first
+        self.items, self.channels, self._class_names = items, channels, class_names
+        # Unlike a Dataset, a list gives a row without decoding it.
+        self._is_list = isinstance(items, list | tuple)
+        self.holds_files = self._is_list and _is_file(split_item(items[0])[0])
         # The content of file objects that cannot be read twice.
         self._drained: dict[int, bytes] = {}
 
@@ -123,16 +104,15 @@ class ItemSource(Source):
             raise ValueError(f"cannot be read: {first_line(error)}") from error
         return content
 
-    def name(self, row: int) -> str:
-        # Asking a Dataset for a row could decode it again.
-        item = self.items[row] if isinstance(self.items, list | tuple) else None
+    def name(self, row: int) -> str | None:
+        item = self.items[row] if self._is_list else None
         if isinstance(item, Mapping):
             name = item.get("__key__")
         elif is_file_object(image := split_item(item)[0]):
             name = getattr(image, "filename", None) or getattr(image, "name", None)
         else:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        return name if name and isinstance(name, str) else f"image {self._first + row}"
+        return name if name and isinstance(name, str) else None
 
     def labels(self) -> list[Any] | None:
         if split_item(self.items[0])[1] is None:

@@ -1,0 +1,1 @@
+"""Files that hold many images: zip and tar archives, and parquet and Arrow tables."""
