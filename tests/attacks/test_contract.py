@@ -130,6 +130,7 @@ def test_the_callers_mode_changes_nothing(model, few, method, norm, mode):
 @pytest.mark.parametrize(
     "spoil", [lambda z: z + (z - z.detach()).sqrt() * 0, lambda z: z.detach(), lambda z: z * 1e30]
 )
+@pytest.mark.filterwarnings("ignore:.*needs gradients")
 def test_broken_gradients_leave_images_finite(model, few, method, norm, spoil):
     result = run(Wrapped(model, spoil), few, method, norm, **brief(method))
     assert result.images.isfinite().all()

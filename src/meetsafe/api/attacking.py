@@ -87,6 +87,14 @@ def campaign(
     classifier = objective.classifier
     if search.needs_colour and classifier.geometry.channels != 3:
         raise ValueError(f"{method} measures colour, so it needs a model that takes RGB images")
+    if search.needs_gradients and not classifier.has_gradients:
+        problem = (
+            f"{method} needs gradients, and the model gives none; use square, or transfer from a "
+            "model that has them (--set source=NAME)"
+        )
+        if classifier.model.no_gradients:
+            raise ValueError(problem)
+        warn(problem)
     (truth, _), targets = labels_or_predictions(classifier, source, labels), None
     if (target := shared["target"]) is not None:
         each = [target] * len(source) if np.ndim(target) == 0 else target

@@ -113,7 +113,8 @@ def load(
 
     Args:
         path: The file that `Guard.save` or `meetsafe fit` wrote.
-        model: The guard's model. It may be left out if it was a hub's name or a checkpoint.
+        model: The guard's model. It may be left out unless it was a module, a Python file, a
+            `.pt2` archive or TorchScript.
         weights: A file of weights to load into a model that is given by name.
         sentinel: The guard's sentinel, or its sentinels in order. The same rule holds for them.
         sentinel_weights: A file of weights for each of them.

@@ -113,6 +113,8 @@ class Adaptive(Attack):
         gradients: If false, only the random searches run.
     """
 
+    needs_gradients = False
+
     steps: int = 100
     queries: int = 1000
     targets: int = 9

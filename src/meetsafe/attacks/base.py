@@ -61,11 +61,13 @@ class Attack(ABC):
             only limits its result.
         needs_budget: Whether the user must give `eps`. Least-norm attacks set this to False.
         needs_colour: Whether it works only on RGB images.
+        needs_gradients: Whether it can do nothing to a model that gives no gradients.
     """
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs_budget: ClassVar[bool] = True
     needs_colour: ClassVar[bool] = False
+    needs_gradients: ClassVar[bool] = True
 
     @abstractmethod
     def search(self, task: Task) -> Tensor:

@@ -110,7 +110,7 @@ class Through(Attack):
     text: str
 
     def __post_init__(self) -> None:
-        for name in ("norms", "needs_budget", "needs_colour"):
+        for name in ("norms", "needs_budget", "needs_colour", "needs_gradients"):
             object.__setattr__(self, name, getattr(self.attack, name))
 
     def prepared(self, tasks: Iterable[Task]) -> Attack:

@@ -102,6 +102,8 @@ class Square(Attack):
         area: The share of the image that the first squares cover.
     """
 
+    needs_gradients = False
+
     steps: int = 5000
     area: float = 0.8
 

@@ -14,7 +14,9 @@ MODEL_HELP = """\b
 MODEL is one of:
   timm:NAME, hf:NAME, torchvision:NAME   a hub's model, with its own preprocessing
   file.py:function                       your function, which returns an nn.Module
-  file.pt2                               a torch.export archive
+  folder/                                what Hugging Face's save_pretrained wrote
+  file.onnx                              an ONNX classifier
+  file.pt2, file.pt                      a torch.export archive, or TorchScript
   file.safetensors                       a checkpoint from `meetsafe train` or `harden`"""
 
 
@@ -172,7 +174,7 @@ sentinel_options = _together(
     backbone_option("A local copy of the guard's backbone."),
 )
 guard_options = _together(
-    click.option("--model", help="The guard's model. Not needed for a hub's or a checkpoint."),
+    click.option("--model", help="The guard's model, if it is code, .pt2 or TorchScript."),
     loading_options,
     sentinel_options,
 )

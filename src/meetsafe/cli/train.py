@@ -113,6 +113,8 @@ def train(
         )
     else:
         classifier = wrap(base, training.source, **loading)[0]
+        if base.lower().endswith(".onnx"):
+            raise ValueError("an ONNX model cannot be fine-tuned; give the model it was made from")
         examples = Examples.shaped(training, classifier.geometry, classifier.classes)
     train_network(examples, recipe, output, chosen_device(device), team(), classifier)
     own_code = classifier and not (classifier.model.blueprint or classifier.model.hub_name)

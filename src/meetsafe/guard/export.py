@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from meetsafe.data.arrays import RANGE_SLACK
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.scorer import Scorer, Scores
+from meetsafe.models.onnx.embedding import with_graphs
 from meetsafe.ops.squeezers import reduce_bits
 from meetsafe.support.feedback import first_line
 from meetsafe.support.storage import check_replaceable, write_output
@@ -109,7 +110,7 @@ def _serialised(judge: Judge, example: Tensor) -> bytes:
         class_names=json.dumps(scorer.classifier.classes.names),
         harmless=json.dumps(scorer.harmless),
     )
-    content: bytes = program.model_proto.SerializeToString()
+    content: bytes = with_graphs(program.model_proto, Graph(scorer).modules()).SerializeToString()
     return content
 
 

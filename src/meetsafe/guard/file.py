@@ -1,7 +1,9 @@
 """Guard files. docs/formats.md describes the layout."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from meetsafe.models.classifier.identity import fingerprint
 from meetsafe.models.classifier.setup import checked
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model, runs_no_code
+from meetsafe.models.weights import is_safetensors
 from meetsafe.sentinels.base import Sentinel
 from meetsafe.sentinels.registry import SENTINELS
 from meetsafe.support.parts import restore_buffers
@@ -53,7 +56,7 @@ def write_guard(path: PathLike, judge: Judge) -> None:
     tensors = scorer.state_dict()
     tensors |= {f"calibration.{n}": getattr(scorer.calibration, n) for n in CALIBRATION_TENSORS}
     for place, each in enumerate(scorer.classifiers):
-        facts = {key: getattr(each.model, key) for key in ("name", *REMEMBERED)}
+        facts = {key: getattr(each.model, key) for key in ("name", "weights", *REMEMBERED)}
         if transform_input_of(each) is False:
             facts[UNTRANSFORMED] = True
         networks.append({"fingerprint": judge.fingerprints[place], **facts})
@@ -144,7 +147,9 @@ def _bound(role: str, stored: dict[str, Any], given: Given, load: Callable[..., 
         weights = {"model": "--weights", "sentinel": "--sentinel-weights"}.get(role)
         also = f", and {weights} if you used it" if weights else ""
         raise ValueError(f"{reason}, so give its {role} again (--{role}{also})")
-    loaded = load(name if given.model is None else given.model, given.weights, given.device)
+    if given.model is None:
+        given = replace(given, model=name, weights=given.weights or _stored_weights(role, stored))
+    loaded = load(given.model, given.weights, given.device)
     if (found := fingerprint(loaded.module)) != stored["fingerprint"]:
         raise ValueError(
             f"fitted on another {role}: its weights' fingerprint is {stored['fingerprint'][:12]}, "
@@ -152,7 +157,21 @@ def _bound(role: str, stored: dict[str, Any], given: Given, load: Callable[..., 
             "fit a new guard"
         )
     remembered: dict[str, Any] = {key: stored[key] and tuple(stored[key]) for key in REMEMBERED}
-    return replace(loaded, name=loaded.name or name, **remembered)
+    if loaded.name is None:
+        remembered |= {"name": name, "weights": stored.get("weights")}
+    return replace(loaded, **remembered)
+
+
+def _stored_weights(role: str, stored: dict[str, Any]) -> Path | None:
+    """Return the weights file that goes with the stored name, if opening it unasked is safe."""
+    if stored.get("weights") is None:
+        return None
+    path, option = Path(stored["weights"]), "--weights" if role == "model" else f"--{role}-weights"
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        raise ValueError(f"{path} is gone, so give its {role}'s weights again ({option})")
+    if not is_safetensors(path):
+        raise ValueError(f"a guard file never opens a pickle by itself, so add {option} {path}")
+    return path
 
 
 def _check_answers(role: str, classifier: Classifier, expected: Tensor) -> None:

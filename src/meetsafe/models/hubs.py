@@ -12,6 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from meetsafe.data.geometry import Geometry, to_pixels
+from meetsafe.data.images import height_and_width
+from meetsafe.models.class_names import carried_names, real_names
 from meetsafe.models.model import Model
 from meetsafe.models.weights import load_weights, read_weights, refuse_misfits, resize_heads
 from meetsafe.support.feedback import first_line, needing_extra
@@ -20,6 +22,17 @@ from meetsafe.support.feedback import first_line, needing_extra
 PREPROCESSING_TOLERANCE = 2 / 255
 # The auxiliary heads of the models whose published weights also need `transform_input`.
 INCEPTIONS = {"inception_v3": ("AuxLogits",), "googlenet": ("aux1", "aux2")}
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# The mean and std of each family's published models, for a folder that has no processor file.
+IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALVES, PLAIN_PIXELS = ((0.5,), (0.5,)), ((0.0,), (1.0,))
+FAMILY_STATISTICS = {
+    **dict.fromkeys(("vit", "beit", "bit", "data2vec-vision", "siglip"), HALVES),
+    **dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), HALVES),
+    **dict.fromkeys(("mobilevit", "mobilevitv2"), PLAIN_PIXELS),
+    "clip": ((0.481455, 0.457828, 0.408211), (0.26863, 0.261303, 0.275777)),
+}
+USUAL_SIDE = 224
 
 
 def _resample(name: str) -> int:
@@ -52,7 +65,7 @@ def from_timm(name: str, weights: Path | None) -> Model:
     config = resolve_model_data_config(module)
     if (geometry := timm_geometry(config)) is None:
         raise _unsupported(name)
-    names = None if weights else module.pretrained_cfg.get("label_names")
+    names = None if weights else carried_names(module)
     if not names and not weights and (subset := infer_imagenet_subset(module)):
         info = ImageNetInfo(subset)
         names = [
@@ -101,7 +114,11 @@ def from_hugging_face(name: str, weights: Path | None) -> Model:
             raise ValueError(
                 f"hf:{name} has no trained classification head; name a fine-tuned model"
             )
-        names = _label_names(module.config)
+        names = carried_names(module)
+    has_processor = any(Path(name, file).is_file() for file in PROCESSOR_FILES)
+    # A wrapped timm model keeps its preprocessing in its config.
+    if Path(name).is_dir() and not has_processor and not hasattr(module.config, "pretrained_cfg"):
+        return _with_usual_input(module, names)
     processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     def prepared(picture: Image.Image) -> Tensor:
@@ -135,8 +152,25 @@ def _as_bgr(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     return inputs[0].flip(1), *inputs[1:]
 
 
-def _label_names(config: Any) -> list[str]:
-    return [config.id2label[index] for index in range(config.num_labels)]
+def _with_usual_input(module: Any, names: list[str] | None) -> Model:
+    """Describe a transformer that was saved without its processor, as its family usually is."""
+    config = getattr(module.config, "vision_config", module.config)
+    family, channels = module.config.model_type, getattr(config, "num_channels", 3)
+    height, width = height_and_width(getattr(config, "image_size", USUAL_SIDE))
+    if family.startswith("dinov2"):
+        # Its config gives the size of its pretraining, not the one that its processor crops to.
+        height, width = min(height, USUAL_SIDE), min(width, USUAL_SIDE)
+    statistics = FAMILY_STATISTICS.get(family, IMAGENET_STATISTICS)
+    mean, std = statistics if channels == 3 else HALVES
+    if family.startswith("mobilevit"):
+        module.register_forward_pre_hook(_as_bgr)
+    guess = (
+        f"the model's folder has no {PROCESSOR_FILES[0]}, so it gets images of {height}x{width} "
+        f"with mean {mean} and std {std}, as is usual for {family}; if it was trained otherwise, "
+        "save its processor in the folder, or give mean=, std= and size= (--mean, --std, --size)"
+    )
+    geometry = Geometry(channels, height, width)
+    return Model(module, None, geometry, mean, std, names, guessed_input=guess)
 
 
 def _fine_tuned_transformer(name: str, weights: Path) -> tuple[nn.Module, list[str] | None]:
@@ -150,7 +184,7 @@ def _fine_tuned_transformer(name: str, weights: Path) -> tuple[nn.Module, list[s
     heads = [key for key, layer in outline.named_modules() if isinstance(layer, nn.Linear)]
     head = state.get(f"{heads[-1]}.weight") if heads else None
     if head is None or len(head) == config.num_labels:
-        names = _label_names(config)
+        names = real_names(config.id2label)
     else:
         config.num_labels = len(head)
     # The library saves under older key names than its modules have, and only it can map them.
@@ -207,4 +241,5 @@ def from_hub(name: str, weights: Path | None = None) -> Model:
         raise ValueError(f"cannot load {name}: {first_line(error)}") from error
     if hub == "hf" and Path(identifier).is_dir():
         name = f"hf:{Path(identifier).resolve()}"
-    return replace(model, name=None if weights else name, hub_name=name)
+    file = None if weights is None else str(weights.resolve())
+    return replace(model, name=name, hub_name=name, weights=file)

@@ -34,6 +34,9 @@ class Model:
         takes: The module's own input shape, if batches must be resized for it.
         smoothing: The standard deviation of the noise that `harden` trained it under.
         neighbours: The folder of the user's Python file that built it.
+        weights: The file of weights that goes with `name`, if one was given.
+        guessed_input: What to tell the user if its size, mean and std are only a guess.
+        no_gradients: Why it gives no gradients, if that was found out while loading it.
         private: Whether only MeetSafe holds the module, so that no other code can change it.
     """
 
@@ -50,6 +53,9 @@ class Model:
     takes: tuple[int, int, int] | None = None
     smoothing: float = 0.0
     neighbours: Neighbours | None = None
+    weights: str | None = None
+    guessed_input: str = ""
+    no_gradients: str = ""
     private: bool = False
 
     def __getstate__(self) -> dict[str, Any]:

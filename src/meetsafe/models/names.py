@@ -11,22 +11,32 @@ from torch import nn
 from meetsafe.models.checkpoints import KIND as CHECKPOINT
 from meetsafe.models.checkpoints import from_checkpoint
 from meetsafe.models.exported import from_export
+from meetsafe.models.file_kinds import hub_name_of, is_torchscript, refuse_foreign
 from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
+from meetsafe.models.scripted import from_torchscript
 from meetsafe.models.user_code import Neighbours, imported
 from meetsafe.models.weights import load_weights
-from meetsafe.support.feedback import first_line
+from meetsafe.support.feedback import first_line, needing_extra
 from meetsafe.support.ownership import in_command
 from meetsafe.support.storage import PathLike, kind_of
 
 ModelLike = nn.Module | Model | PathLike
 
-FORMS = "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, file.pt2 or a checkpoint"
+FORMS = (
+    "timm:NAME, hf:NAME, torchvision:NAME, file.py:function, a save_pretrained folder, or an ONNX, "
+    ".pt2, TorchScript or checkpoint file"
+)
 
 
 def runs_no_code(name: str) -> bool:
     """Whether loading this name runs no code of the user's, so that a guard file may ask for it."""
-    return is_hub_name(name) or kind_of(name) == CHECKPOINT
+    is_onnx = _is_onnx(name) and os.path.isfile(name)  # noqa: PTH113 (the name may be too long)
+    return is_hub_name(name) or kind_of(name) == CHECKPOINT or is_onnx
+
+
+def _is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
 
 
 def chosen_device(device: str | torch.device | None) -> torch.device:
@@ -47,30 +57,52 @@ def _from_code(path: Path, function: str) -> Model:
 
 
 def _from_name(name: str, weights: Path | None, device: torch.device) -> Model:
+    if weights is not None and _is_onnx(name) and not is_hub_name(name):
+        raise ValueError(f"{name} holds its own weights; leave out weights= (--weights)")
     if weights is not None and kind_of(weights) == CHECKPOINT:
         bare = _from_name(name, None, device)
-        return replace(from_checkpoint(weights, bare.module), neighbours=bare.neighbours)
+        tuned = replace(from_checkpoint(weights, bare.module), neighbours=bare.neighbours)
+        return replace(tuned, name=bare.name, weights=bare.name and str(weights.resolve()))
     if is_hub_name(name):
         return from_hub(name, weights)
-    file, _, function = name.rpartition(":")
-    # This is checked first, so that a checkpoint named like a Python file is never run as code.
+    if os.path.isdir(name):  # noqa: PTH112 (pathlib raises on a name that is too long)
+        refuse_foreign(Path(name))
+        return from_hub(hub_name_of(Path(name)), weights)
+    model = _from_file(name, device)
+    if weights is None:
+        return model
+    load_weights(model.module, weights)
+    return replace(model, name=None)
+
+
+def _from_file(name: str, device: torch.device) -> Model:
+    path, (file, _, function) = Path(name), name.rpartition(":")
+    # A guard file may name the first two kinds, so no such name may reach a loader that runs code.
     if kind_of(name) == CHECKPOINT:
-        model = from_checkpoint(Path(name))
-    elif file.lower().endswith(".py"):
-        model = _from_code(Path(file), function)
-    elif name.lower().endswith(".pt2"):
-        if not Path(name).is_file():
-            raise ValueError(f"{name}: no such file")
-        model = from_export(Path(name), device)
-    elif name.lower().endswith(".safetensors") and kind_of(name) is None:
-        model = from_checkpoint(Path(name))  # It fails, and says what is wrong with the file.
-    else:
-        hint = "; give a weights file with --weights, beside its architecture"
-        raise ValueError(f"{name} is not a model name; use {FORMS}{hint * Path(name).is_file()}")
-    if weights is not None:
-        load_weights(model.module, weights)
-        return replace(model, name=None)
-    return model
+        return from_checkpoint(path)
+    if name.lower().endswith((".onnx", ".pt2")) and not path.is_file():
+        raise ValueError(f"{name}: no such file")
+    if _is_onnx(name):
+        with needing_extra("onnx"):
+            from meetsafe.models.onnx.loading import from_onnx
+        return from_onnx(path)
+    if file.lower().endswith(".py"):
+        return _from_code(Path(file), function)
+    if name.lower().endswith(".pt2"):
+        return from_export(path, device)
+    if name.lower().endswith(".safetensors") and kind_of(name) is None:
+        return from_checkpoint(path)  # It fails, and says what is wrong with the file.
+    if is_torchscript(path):
+        return from_torchscript(path, device)
+    refuse_foreign(path)
+    if not os.path.isfile(name):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        raise ValueError(f"{name} is not a model name, and no such file exists; use {FORMS}")
+    if path.with_name("config.json").is_file():
+        raise ValueError(f"{name} is not a model name; give its folder, {path.resolve().parent}")
+    raise ValueError(
+        f"{name} is not a model name; if it holds weights, name their architecture (such as "
+        f"timm:resnet18 or file.py:function) and add --weights {name}. A model is {FORMS}"
+    )
 
 
 def resolve_model(

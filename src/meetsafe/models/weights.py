@@ -1,6 +1,7 @@
 """Weights files, in the forms that training scripts leave them."""
 
 import pickle
+import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from meetsafe.models.file_kinds import is_torchscript, refuse_foreign
+from meetsafe.models.pickles import tensors_in
 from meetsafe.support.feedback import first_line, short_list
+from meetsafe.support.storage import kind_of
 
 State = dict[str, Tensor]
 
@@ -17,15 +21,30 @@ USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 MAX_NESTING = 3
 
 
+def is_safetensors(path: Path) -> bool:
+    """Whether this file is read as safetensors, and so never as a pickle."""
+    return path.suffix.lower() == ".safetensors" or kind_of(path) is not None
+
+
+def _unpickled(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        if not zipfile.is_zipfile(path):
+            raise
+    return tensors_in(path, MAX_NESTING + 1)
+
+
 def _read(path: Path) -> Any:
+    refuse_foreign(path)
+    if path.suffix.lower() in {".onnx", ".pt2"} or is_torchscript(path):
+        raise ValueError(f"{path}: this is a whole model; give it as the model, with no weights")
     if not path.is_file():
         raise ValueError(f"{path}: no such weights file")
     if path.stat().st_size == 0:
         raise ValueError(f"{path}: the weights file is empty")
     try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return load_file(path) if is_safetensors(path) else _unpickled(path)
     except pickle.UnpicklingError:
         raise ValueError(
             f"{path}: holds something other than tensors, and loading that could run code; save "
@@ -53,7 +72,8 @@ def _renamed(state: State, wanted: Mapping[str, Any]) -> State:
     """Rename the state to the module's keys. Training wrappers add a prefix such as `model.`."""
     own = {_bare_key(key): key for key in wanted}
     bare = {_bare_key(key): value for key, value in state.items()}
-    prefixes = ["", *sorted({key.partition(".")[0] + "." for key in bare})]
+    starts = {key[: i + 1] for key in bare for i, mark in enumerate(key) if mark == "."}
+    prefixes = ["", *sorted(starts, key=lambda start: (start.count("."), start))]
     prefix = max(prefixes, key=lambda p: sum(p + key in bare for key in own))
     kept = {key.removeprefix(prefix): bare[key] for key in bare if key.startswith(prefix)}
     return {own.get(key, key): value for key, value in kept.items()}

@@ -29,6 +29,7 @@ class Colour(OwnBudget):
         tries: How many to try on each image.
     """
 
+    needs_gradients: ClassVar[bool] = False
     needs_colour: ClassVar[bool] = True
 
     degrees: float = 180.0

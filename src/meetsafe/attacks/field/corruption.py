@@ -32,6 +32,8 @@ class Corruption(OwnBudget):
             the contrast is halved, the border is 12.5% of the side and the caption covers 20%.
     """
 
+    needs_gradients = False
+
     severity: float = 0.5
 
     def __post_init__(self) -> None:

@@ -24,6 +24,8 @@ class Spatial(OwnBudget):
         tries: How many to try on each image.
     """
 
+    needs_gradients = False
+
     degrees: float = 30.0
     shift: float = 0.1
     tries: int = 12

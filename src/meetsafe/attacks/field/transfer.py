@@ -52,6 +52,8 @@ class Transfer(Augmented):
             named model that has a size of its own. The other options are those of `Augmented`.
     """
 
+    needs_gradients = False
+
     source: ModelLike | None = None
 
     def prepared(self, tasks: Iterable[Task]) -> Attack:

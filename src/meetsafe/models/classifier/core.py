@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -98,6 +99,17 @@ class Classifier:
         usual = min(MAX_BATCH, max(8, values // math.prod(self.geometry.shape)))
         return self.given_batch_size or usual
 
+    @cached_property
+    def has_gradients(self) -> bool:
+        """Whether gradients reach the images at all. They may still be zero or misleading."""
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = self.probe()[:1].clone().requires_grad_()
+            try:
+                torch.autograd.grad(self.run_with(EXACT)(leaf).sum(), leaf)
+            except RuntimeError:
+                return False
+        return True
+
     def run_with(self, execution: Execution) -> Self:
         """Change how the model is run. A tuned copy is made when it is first needed.
 
@@ -169,23 +181,22 @@ class Classifier:
         """Call the module once, in whatever mode it is in, and return its logits."""
         form = self.description.form
         with SoftmaxRecorder() if form == "squashed" else nullcontext() as recorder:
-            scores = self.raw_scores(images)
+            output = self.raw_output(images)
+        # `len` would fix the batch size of an exported graph.
+        scores = find_scores(output, images.shape[0], self.description.place)
         return to_logits(recorder.before.reshape_as(scores) if recorder else scores, form)
 
-    def raw_scores(self, images: Tensor) -> Tensor:
-        """Call the module once, and return its own scores, which may be probabilities."""
+    def raw_output(self, images: Tensor) -> Any:
+        """Call the module once, and return whatever it returns."""
         inputs, module = self.model.normalised(images), (self.copy or self.model).module
         if self.copy or self.execution.channels_last:
             inputs = channels_last(inputs)
         if self.copy and self.copy.bfloat16:
             # The first layer casts the input, after any normalising that the module does itself.
             with torch.autocast(inputs.device.type, torch.bfloat16):
-                output = module(inputs)
-        else:
-            weight = _first_weight(module)
-            output = module(inputs.to(weight.device, weight.dtype))
-        # `len` would fix the batch size of an exported graph.
-        return find_scores(output, images.shape[0])
+                return module(inputs)
+        weight = _first_weight(module)
+        return module(inputs.to(weight.device, weight.dtype))
 
     @property
     def _repeats_draws(self) -> bool:

@@ -18,6 +18,7 @@ class Description:
         is_random: Whether its answers vary from call to call in eval mode.
         batch_dependent: Whether an image's answer depends on the other images in its batch.
         layers: Every layer whose output can be read, by name.
+        place: Which of the tensors that it returns holds its scores.
     """
 
     form: OutputForm = "logits"
@@ -25,6 +26,7 @@ class Description:
     is_random: bool = False
     batch_dependent: bool = False
     layers: Mapping[str, Layer] = field(default_factory=dict)
+    place: int = 0
 
     @property
     def blocks(self) -> list[str]:

@@ -14,6 +14,9 @@ SMALL_TENSOR = 4096
 
 def fingerprint(module: nn.Module) -> str:
     """Return a hash of the weights that ignores their names, device and float type."""
+    # An ONNX model must be the same model whether or not it could be converted.
+    if isinstance(digest := getattr(module, "onnx_digest", None), str):
+        return digest
     digests = {
         tensor_digest(_plain(value))
         for name, value in module.state_dict().items()

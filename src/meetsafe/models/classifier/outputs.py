@@ -1,6 +1,7 @@
 """Finding the logits in whatever a model returns."""
 
 from collections.abc import Callable, Mapping
+from itertools import permutations
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 # "squashed" means probabilities from a final softmax or sigmoid, whose input we can read instead.
 OutputForm = Literal["logits", "squashed", "probabilities"]
 
-SUM_TOLERANCE = 0.02
+SUM_TOLERANCE, SIGMOID_TOLERANCE = 0.02, 1e-3
 
 
 def _describe(value: Any) -> str:
@@ -25,8 +26,8 @@ def _is_scores(value: Any, count: int) -> bool:
     return has_rows and sum(side > 1 for side in value.shape[1:]) <= 1
 
 
-def find_scores(output: Any, count: int) -> Tensor:
-    """Return the (N, outputs) tensor in a model's result for `count` images."""
+def _candidates(output: Any, count: int) -> tuple[list[Tensor], dict[str, Any]]:
+    """Return the tensors in a model's result that could be its scores, and all its parts."""
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if named is not None:
         parts = {"logits": named}
@@ -36,16 +37,67 @@ def find_scores(output: Any, count: int) -> Tensor:
         parts = {f"item {index}": part for index, part in enumerate(output)}
     else:
         parts = {"output": output}
-    found: list[Tensor] = [part for part in parts.values() if _is_scores(part, count)]
+    found = [part.reshape(count, -1) for part in parts.values() if _is_scores(part, count)]
     # Prefer class scores to a loss or to a single number for each image.
-    found = [part for part in found if part.numel() > count] or found
-    if len(found) != 1:
+    return [part for part in found if part.shape[1] > 1] or found, parts
+
+
+def _are_probabilities_of(probabilities: Tensor, logits: Tensor) -> bool:
+    if probabilities.shape != logits.shape:
+        return False
+    probabilities, logits = probabilities.float(), logits.float()
+    are_sigmoids = torch.allclose(probabilities, logits.sigmoid(), atol=SIGMOID_TOLERANCE)
+    if logits.shape[1] == 1:
+        return are_sigmoids
+    if probabilities.max() <= 0 and not are_sigmoids:
+        probabilities = probabilities.exp()
+    if probabilities.min() >= 0 and _sums_to_one(probabilities):
+        # Only the winner is compared, since the softmax may have a temperature.
+        winning = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+        return torch.equal(winning, probabilities.amax(1))
+    if are_sigmoids:
+        raise multi_label_error(logits.shape[1])
+    return False
+
+
+def _sums_to_one(scores: Tensor) -> bool:
+    return bool((scores.float().sum(1) - 1).abs().max() < SUM_TOLERANCE)
+
+
+def scores_place(output: Any, count: int) -> int:
+    """Decide which tensor in a model's result for `count` images holds its scores.
+
+    If it returns logits together with their probabilities, the logits are chosen.
+    """
+    found, parts = _candidates(output, count)
+    pairs = permutations(range(len(found)), 2)
+    logits = {
+        second for first, second in pairs if _are_probabilities_of(found[first], found[second])
+    }
+    if len(logits) > 1:
+        # Probabilities and their logarithms rank the classes as the logits do.
+        logits = {i for i in logits if not _are_probabilities_of(found[i], found[i])} or logits
+    if len(found) != 1 and len(logits) != 1:
         returned = ", ".join(f"{name}: {_describe(part)}" for name, part in parts.items())
         raise ValueError(
             f"cannot tell which logits the model gives for {count} images; it returned {returned}. "
             "Wrap it in a module that returns one float tensor shaped (N, classes)"
         )
-    return found[0].reshape(count, -1)
+    return logits.pop() if logits else 0
+
+
+def find_scores(output: Any, count: int, place: int) -> Tensor:
+    """Return the (N, outputs) tensor that `scores_place` chose, from a result for any images."""
+    found, _ = _candidates(output, count)
+    return found[place if place < len(found) else scores_place(output, count)]
+
+
+def multi_label_error(count: int) -> ValueError:
+    return ValueError(
+        f"the model gives {count} independent labels (sigmoids), but a guard protects one choice "
+        "of class. Wrap it in a module that returns the logit of one label; or, if exactly one "
+        "label is ever true, all the logits before the sigmoid"
+    )
 
 
 class SoftmaxRecorder(TorchFunctionMode):
@@ -80,8 +132,7 @@ def output_form(scores: Tensor, recorder: SoftmaxRecorder, *, scripted: bool) ->
         # One logit in [0, 1] looks like a probability. It counts as one only if a sigmoid ran, or
         # if the model is scripted, which hides its operations.
         return "probabilities" if scripted or recorder.after.numel() == len(scores) else "logits"
-    sums_to_one = (scores.float().sum(1) - 1).abs().max() < SUM_TOLERANCE
-    return "probabilities" if sums_to_one else "logits"
+    return "probabilities" if _sums_to_one(scores) else "logits"
 
 
 def to_logits(scores: Tensor, form: OutputForm) -> Tensor:

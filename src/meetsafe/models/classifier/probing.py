@@ -8,7 +8,12 @@ from meetsafe.models.classifier.core import Classifier
 from meetsafe.models.classifier.description import Description
 from meetsafe.models.classifier.layers import survey
 from meetsafe.models.classifier.modes import eval_mode, full_float32
-from meetsafe.models.classifier.outputs import SoftmaxRecorder, output_form
+from meetsafe.models.classifier.outputs import (
+    SoftmaxRecorder,
+    find_scores,
+    output_form,
+    scores_place,
+)
 from meetsafe.ops.closeness import agree
 from meetsafe.support.randomness import seeded
 
@@ -20,9 +25,11 @@ def probed(classifier: Classifier) -> Classifier:
     module, probe = classifier.module, classifier.model.one_batch(classifier.probe())
     with eval_mode(module), seeded(classifier.seed, classifier.module_device):
         with SoftmaxRecorder() as recorder, survey(module, len(probe)) as layers:
-            scores = classifier.raw_scores(probe)
+            output = classifier.raw_output(probe)
+        scores = find_scores(output, len(probe), place := scores_place(output, len(probe)))
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
-        found = Description(output_form(scores, recorder, scripted=scripted), scores.shape[1])
+        form = output_form(scores, recorder, scripted=scripted)
+        found = Description(form, scores.shape[1], place=place)
         classifier = replace(classifier, description=found)
         logits = classifier.forward(probe)
         if is_random := not agree(logits, classifier.forward(probe), 1e-5):

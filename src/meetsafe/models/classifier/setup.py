@@ -15,12 +15,15 @@ from meetsafe.bayes import is_bayesian
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import common_shape, height_and_width, sampled_shapes, with_depth
 from meetsafe.data.sources import ArraySource, Source, single_source
+from meetsafe.models.class_names import carried_names
 from meetsafe.models.classifier.core import Classifier
+from meetsafe.models.classifier.layers import watching
 from meetsafe.models.classifier.probing import probed
 from meetsafe.models.classifier.suitability import calls_in, check_suitable
 from meetsafe.models.hubs import timm_geometry
 from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike, resolve_model
+from meetsafe.ops.closeness import agree
 from meetsafe.support.feedback import first_line, short_list, warn
 from meetsafe.support.storage import PathLike
 
@@ -121,7 +124,26 @@ def wrap(
     clean = with_depth(geometries[0], source, options.get("depth"))
     geometries = [replace(each, depth=clean.depth, dark=clean.dark) for each in geometries]
     classifier = _first_that_works(partial(make, loaded), geometries)
-    return _validated(classifier, source, options, warn), source
+    return _with_carried_names(_validated(classifier, source, options, warn)), source
+
+
+@torch.no_grad()
+def _with_carried_names(classifier: Classifier) -> Classifier:
+    """Take class names from the module, or from one inside it whose logits it passes on."""
+    model = classifier.model
+    carriers = {p: names for p, m in model.module.named_modules() if (names := carried_names(m))}
+    # A hub's loader knows whether the names still apply to the weights.
+    if model.class_names or model.hub_name or not carriers:
+        return classifier
+    outputs: dict[str, torch.Tensor] = {}
+    with watching(model.module, carriers, lambda path, *call: outputs.update({path: call[-1]})):
+        logits = classifier(classifier.probe()).log_softmax(1)
+    for path, output in outputs.items():
+        if not path or (
+            output.shape == logits.shape and agree(logits, output.to(logits).log_softmax(1), 1e-2)
+        ):
+            return replace(classifier, model=replace(model, class_names=carriers[path]))
+    return classifier
 
 
 def _validated(
@@ -129,6 +151,14 @@ def _validated(
 ) -> Classifier:
     """Give a timm module its own normalisation, and refuse a model that is unsuitable."""
     model = classifier.model
+    if model.guessed_input and all(options.get(key) is None for key in ("mean", "std")):
+        say(model.guessed_input)
+    if model.no_gradients:
+        say(
+            f"{model.no_gradients}. It gives no gradients, so only attacks that need none, such "
+            "as square and transfer, can test it, and they understate the risk. Audit its guard "
+            "with transfer_from= (--transfer-from) set to the model that it was made from"
+        )
     if (model.geometry, model.mean, model.std) == (None, None, None) and (
         normalised := _normalised_as_published(classifier, say)
     ):

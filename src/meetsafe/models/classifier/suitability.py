@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import UnflattenedModule
 
 from meetsafe.data.images import spread_rows
 from meetsafe.data.sources import Source
 from meetsafe.models.classifier.core import Classifier
-from meetsafe.models.classifier.outputs import SoftmaxRecorder, find_scores
+from meetsafe.models.classifier.graph_heads import FEWEST_FEATURES, ends_in_features
+from meetsafe.models.classifier.outputs import SoftmaxRecorder, find_scores, multi_label_error
 
 HEAD_NAME = re.compile(
     r"(^|\.)(fc\d?|heads?|head_dist|classifier|classif|last_linear|linear)(\.|$)"
 )
 TRUNK_NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-FEWEST_FEATURES = 128
 
 SAMPLE, FEWEST_IMAGES = 16, 8
 # The deviation of logits from image to image. Trained models that are fed rightly have 1 to 4.
@@ -80,16 +81,21 @@ def check_suitable(classifier: Classifier, source: Source | None) -> None:
             "create it with your num_classes and load your weights"
         )
     if _is_multi_label(classifier):
-        raise ValueError(
-            f"the model gives {classifier.classes.count} independent labels (sigmoids), but a "
-            "guard protects one choice of class. Wrap it in a module that returns the logit of "
-            "one label; or, if exactly one label is ever true, all the logits before the sigmoid"
-        )
+        raise multi_label_error(classifier.classes.count)
     if source is not None and _is_trained(classifier.model.module):
         _check_range(classifier, source)
 
 
+def _is_onnx(module: nn.Module) -> bool:
+    return hasattr(module, "onnx_digest")
+
+
 def _is_headless(classifier: Classifier) -> bool:
+    module = classifier.module
+    if _is_onnx(module) or isinstance(module, torch.jit.ScriptModule | UnflattenedModule):
+        heads = (m for n, m in module.named_modules() if HEAD_NAME.fullmatch(n.rpartition(".")[2]))
+        has_empty_head = any(not head.state_dict() for head in heads)
+        return ends_in_features(classifier, has_empty_head=has_empty_head)
     calls, count = calls_in(classifier), classifier.classes.count
     weighted = [i for i, call in enumerate(calls) if _weight(call.module) is not None]
     if not weighted or not isinstance((last := calls[-1]).result, Tensor):
@@ -130,7 +136,9 @@ def _is_multi_label(classifier: Classifier) -> bool:
         return bool(ends_so and logits.min() >= 0)
     if not outputs or not recorder.is_sigmoid:
         return False
-    scores = find_scores(outputs[-1], classifier.model.batch_limits[0])
+    scores = find_scores(
+        outputs[-1], classifier.model.batch_limits[0], classifier.description.place
+    )
     return scores.shape[1] > 1 and torch.equal(
         recorder.after.flatten().to(scores), scores.flatten()
     )
@@ -138,6 +146,8 @@ def _is_multi_label(classifier: Classifier) -> bool:
 
 def _is_trained(module: nn.Module) -> bool:
     """Whether any layer has left its initial values. Untrained logits are flat in any range."""
+    if (_is_onnx(module) or isinstance(module, torch.jit.ScriptModule)) and not module.state_dict():
+        return True  # Its weights are part of its graph, which was made to be deployed.
     for layer in module.modules():
         weight, bias = _weight(layer), getattr(layer, "bias", None)
         if weight is not None and isinstance(bias, Tensor) and bias.any():

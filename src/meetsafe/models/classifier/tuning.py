@@ -24,16 +24,16 @@ BFLOAT16_SEARCH_WEIGHTS, BFLOAT16_GUARD_WEIGHTS = 50_000, 500_000
 FULL_TOLERANCE, LOW_TOLERANCE = 1e-3, 0.1
 
 
-class FullPrecisionHead(nn.Module):
+class FullPrecisionHead(nn.Linear):
     """Keeps the last layer in float32, since bfloat16 logits come in steps as large as 0.06."""
 
     def __init__(self, head: nn.Linear) -> None:
-        super().__init__()
+        super().__init__(head.in_features, head.out_features, device="meta")
         self.weight, self.bias = head.weight, head.bias
 
-    def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
-            return nn.functional.linear(features.float(), self.weight, self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return nn.functional.linear(input.float(), self.weight, self.bias)
 
 
 def has_bfloat16(device: torch.device) -> bool:

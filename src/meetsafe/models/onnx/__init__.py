@@ -1,0 +1,1 @@
+"""ONNX classifiers. The modules of this package need the `onnx` extra."""
