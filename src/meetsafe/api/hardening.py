@@ -1,5 +1,8 @@
 """Training a robust sentinel."""
 
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Any, Unpack
@@ -7,12 +10,15 @@ from typing import Any, Unpack
 from meetsafe.api.options import checked_seed
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.images import height_and_width
-from meetsafe.models.checkpoints import KIND
+from meetsafe.models.backbones import AUTO, is_photo
+from meetsafe.models.checkpoints import KIND, Checkpoint
 from meetsafe.models.classifier import InputOptions, plain_mode, wrap
+from meetsafe.models.classifier.naming import ClassList, harmless_classes, named
 from meetsafe.models.names import ModelLike
-from meetsafe.sentinels.hardening.job import Hardening, parse_duration, sentinel_geometry
-from meetsafe.sentinels.hardening.run import Hardened, run_hardening
-from meetsafe.support.storage import PathLike, check_replaceable
+from meetsafe.sentinels.hardening.hardened import Hardened
+from meetsafe.sentinels.hardening.job import Hardening, parse_duration
+from meetsafe.sentinels.hardening.run import run_hardening
+from meetsafe.support.storage import PathLike, check_replaceable, kind_of
 from meetsafe.team import ALONE, Team
 
 
@@ -25,6 +31,9 @@ def harden(
     norm: str = "linf",
     eps: float | str,
     time: float | str = "30m",
+    backbone: PathLike | None = "auto",
+    class_names: Sequence[str] | None = None,
+    harmless: ClassList | None = None,
     smoothing: float = 0.0,
     epochs: int = 200,
     width: float | None = None,
@@ -33,7 +42,7 @@ def harden(
     team: Team = ALONE,
     **options: Unpack[InputOptions],
 ) -> Hardened:
-    """Train a sentinel for `fit`: a small robust network that learns the model's answers.
+    """Train a sentinel for `fit`: a robust network that learns the model's answers.
 
     Args:
         model: A model, as for `fit`.
@@ -42,16 +51,23 @@ def harden(
         norm: "linf" or "l2".
         eps: The budget to withstand, in [0, 1] pixel units, such as 0.5 or "8/255".
         time: How long it may take in all, in seconds or as text such as "20m" or "1h30m".
+        backbone: The pretrained network to fine-tune: a timm name, or a folder with a timm model.
+            With "auto", one is downloaded if the model takes images of at least 96 pixels. With
+            None, a small network is trained from random weights.
+        class_names: The name of each of the model's classes, as for `fit`.
+        harmless: The classes that a filter lets through, as for `fit`. The sentinel then trains
+            only against attacks toward them.
         smoothing: The deviation of noise to train under, for a guard that `audit` can certify.
         epochs: Stop after this many passes over the images, even if there is time left.
-        width: A factor on the network's channels. By default the time decides it.
-        sentinel_size: The sentinel's input. By default it is the model's, shrunk to at most 64x64.
+        width: A factor on the channels of a network with no backbone. By default the time decides it.
+        sentinel_size: The sentinel's input. By default the time decides it for a backbone. With
+            none it is the model's, shrunk to at most 64x64.
         seed: The seed for every random choice.
         team: Processes that share the work, from `meetsafe.team.launched`.
         **options: The model's `InputOptions`, such as `mean` and `std`.
 
     Returns:
-        The sentinel's path and its test results. Give it to `fit` as `sentinel`.
+        Its path and test results. If it `is_useful`, give it to `fit` as `sentinel`.
 
     Raises:
         ValueError: An option is wrong, there are too few images, or the path holds something other
@@ -61,6 +77,22 @@ def harden(
     job = Hardening(budget, parse_duration(time), epochs, width, smoothing, checked_seed(seed))
     check_replaceable(path, KIND)
     teacher, source = wrap(model, images, seed=job.seed, **options)
-    size = None if sentinel_size is None else height_and_width(sentinel_size)
-    geometry = sentinel_geometry(teacher.geometry, size)
-    return run_hardening(teacher, teacher.images(source), geometry, job, Path(path), team, began)
+    if class_names is not None or harmless is not None:
+        teacher, _ = named(teacher, source, class_names)
+    if backbone == AUTO and (width or not is_photo(teacher.geometry) or _began_without(path)):
+        backbone = None
+    if not isinstance(backbone, str | os.PathLike | None):
+        raise ValueError("harden takes a timm backbone, as timm:NAME or a folder, not a module")
+    job = replace(
+        job,
+        backbone=backbone and os.fspath(backbone),
+        harmless=harmless_classes(harmless, teacher.classes),
+        size=None if sentinel_size is None else height_and_width(sentinel_size),
+    )
+    return run_hardening(teacher, teacher.images(source), job, Path(path), team, began)
+
+
+def _began_without(path: PathLike) -> bool:
+    """Whether the path holds a job with no backbone, which then goes on as it began."""
+    job = Checkpoint.load(path).job if kind_of(path) == KIND else {}
+    return bool(job) and not job.get("hardening", {}).get("backbone")

@@ -4,9 +4,11 @@ from typing import Any
 import click
 
 import meetsafe
+from meetsafe.cli.classes import class_names_option, harmless_option
 from meetsafe.cli.options import (
     EPS_HELP,
     MODEL_HELP,
+    backbone_option,
     given,
     model_options,
     norm_choice,
@@ -24,11 +26,14 @@ from meetsafe.cli.terminal import SharedCommand, printable, say, team
 @click.option("--norm", type=norm_choice, default="linf")
 @click.option("--eps", required=True, help=EPS_HELP)
 @click.option("--time", default="30m", help="How long it may take, as 90s, 20m or 1h30m.")
+@backbone_option("A pretrained network to fine-tune: auto, none, a timm name or a local folder.")
+@class_names_option
+@harmless_option
 @click.option("--smoothing", default=0.0, help="Noise to train under, for `audit --certify`.")
 @click.option("--epochs", default=200, help="Stop after this many, even with time left.")
-@click.option("--width", type=float, help="Scales the sentinel's channels.  [default: by time]")
+@click.option("--width", type=float, help="Scales a network with no backbone.  [default: by time]")
 @click.option(
-    "--sentinel-size", callback=parse_size, help="Its input.  [default: the model's, up to 64]"
+    "--sentinel-size", callback=parse_size, help="Its input.  [default: by time and images]"
 )
 @model_options
 @seed_option
@@ -49,5 +54,7 @@ def harden(model: str, clean: Path, output: Path, **options: Any) -> None:
     from meetsafe.support.storage import check_replaceable
 
     check_replaceable(output, KIND)
-    say(repr(meetsafe.harden(model, clean, output, team=team(), **given(options))))
-    say(f"Wrote {printable(output)}; give it to `meetsafe fit` with --sentinel")
+    hardened = meetsafe.harden(model, clean, output, team=team(), **given(options))
+    say(repr(hardened))
+    advice = "; give it to `meetsafe fit` with --sentinel" if hardened.is_useful else ""
+    say(f"Wrote {printable(output)}{advice}")

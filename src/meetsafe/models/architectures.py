@@ -112,13 +112,18 @@ BODIES: Registry[Stages] = Registry(
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`width` scales every layer. A `reversed` network learns a low output for the true class."""
+    """How to build a network.
+
+    `width` scales every layer. A `reversed` network learns a low output for the true class. Only
+    an architecture from timm has a `size`, to which it brings its input.
+    """
 
     architecture: str
     width: float
     channels: int
     classes: int
     reversed: bool = False
+    size: tuple[int, int] | None = None
 
 
 class Network(nn.Module):

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from meetsafe.bayes import convert
 from meetsafe.data.geometry import Geometry
 from meetsafe.models.architectures import Blueprint, Network
+from meetsafe.models.fine_tuned import FineTuned
 from meetsafe.models.hubs import from_hub, is_hub_name
 from meetsafe.models.model import Model
 from meetsafe.models.weights import resize_heads
 from meetsafe.support.feedback import first_line, warn
 from meetsafe.support.storage import PathLike, read_file, write_file
 
-KIND, VERSION = "checkpoint", 1
+KIND, VERSION = "checkpoint", 2
 PLAIN_FIELDS = ("hub_name", "bayesian", "mean", "std", "class_names", "job", "step", "steps")
 
 
@@ -65,11 +66,15 @@ class Checkpoint:
             # mean and std are its own, and say nothing of the model's.
             tuned = ["hub_name", "mean", "std"] if job.pop("input", None) is None else []
             job |= {name: header[name] for name in ["class_names", "geometry", *tuned]}
+        if "hardening" in job:  # Format 1 had neither.
+            job["hardening"] = {"backbone": None, "harmless": []} | job["hardening"]
         header["geometry"] = Geometry(**header["geometry"])
         return cls(**header, trained_on=tensors["trained_on"])
 
     def network(self, bare: nn.Module | None = None) -> nn.Module:
         """Build the stored network. `bare` is its architecture, if the user's code built that."""
+        if bare is None and self.blueprint is not None and self.blueprint.size:
+            bare = FineTuned(self.blueprint)
         if bare is None and self.blueprint is not None:
             # The meta device skips drawing and allocating weights that would be replaced.
             with torch.device("meta"):

@@ -1,5 +1,6 @@
 """Bringing batches to another size or number of channels, differentiably."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,3 +16,8 @@ def resampled(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
     if images.shape[2:] != shape[1:]:
         images = F.interpolate(images, shape[1:], mode="bilinear", antialias=True)
     return images.expand(-1, *shape)
+
+
+def shrinking(like: Tensor, side: int, new_side: int) -> Tensor:
+    """Return the matrix by which `resampled` changes one side, on the device of `like`."""
+    return resampled(torch.eye(side)[None, None], (1, new_side, side))[0, 0].to(like)

@@ -54,3 +54,12 @@ def blurred(images: Tensor, sigma: float) -> Tensor:
     kernel = (-0.5 * (places / sigma).square()).softmax(0).repeat(channels, 1, 1, 1)
     across = F.conv2d(F.pad(images, [radius] * 4, mode="replicate"), kernel, groups=channels)
     return F.conv2d(across, kernel.mT, groups=channels)
+
+
+def zoomed(images: Tensor, smallest: float) -> Tensor:
+    """Enlarge a random part of each image, whose side is at least this share of the whole."""
+    side = 1 - (1 - smallest) * torch.rand(len(images), 1, 1).square()
+    shift = (2 * torch.rand(len(images), 2, 1) - 1) * (1.08 - side)
+    maps = torch.cat([side * torch.eye(2), shift], 2).to(images)
+    grid = F.affine_grid(maps, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meetsafe.data.images import ImageSet
-from meetsafe.models.backbones import load_backbone, unlike
+from meetsafe.models.backbones import AUTO, is_photo, load_backbone, unlike
 from meetsafe.models.classifier import Execution, Trace
 from meetsafe.models.classifier.setup import checked
 from meetsafe.models.model import Model
@@ -18,9 +18,6 @@ from meetsafe.ops.margins import agreement, margin, merged
 from meetsafe.sentinels.base import Request, Sentinel
 from meetsafe.support.storage import PathLike
 
-AUTO = "auto"
-# Smaller images are too unlike those that the backbones were trained on.
-PHOTO_SIDE = 96
 MANY_CLASSES = 1000
 # How much of the model's own margin the sentinel is expected to match, in their own deviations.
 EXPECTED_SHARE = 0.6
@@ -54,9 +51,8 @@ class BackboneSentinel(Sentinel):
         """Return one if a backbone is named, or by default for `default` on photos."""
         guarded, backbone = request.guarded, request.backbone
         if backbone == AUTO:
-            channels, *sides = guarded.geometry.shape
-            wanted = request.detector == "default" and channels in (1, 3)
-            backbone = unlike(guarded.module) if wanted and min(sides) >= PHOTO_SIDE else None
+            wanted = request.detector == "default" and is_photo(guarded.geometry)
+            backbone = unlike(guarded.module) if wanted else None
         if backbone is None:
             return []
         network = load_backbone(backbone, guarded.module_device)

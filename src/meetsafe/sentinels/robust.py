@@ -24,6 +24,8 @@ from meetsafe.support.feedback import warn
 # Gradients are taken through the same share of this many noisy copies.
 GRADIENT_DRAWS = 8
 LEAST_AGREEMENT = 0.5
+# The share of the alarm rate that a good robust sentinel gets in a guard.
+USUAL_SHARE = 0.83
 
 
 def checked_smoothing(smoothing: float) -> float:

@@ -26,7 +26,7 @@ from meetsafe.training.start import starting_point
 from meetsafe.training.trainer import Trainer
 
 MOMENTUM = 0.9
-SAVE_EVERY_SECONDS = 30.0
+SAVE_EVERY_SECONDS, QUICK_SAVE_SECONDS = 30.0, 0.2
 # A run takes this many steps even if its deadline has passed.
 FEWEST_STEPS = 20
 
@@ -56,7 +56,8 @@ def run_training(
     """
     done = done_at_start = trainer.restore(start)
     trainer.loss = team.synchronised(trainer.loss, may_skip_weights=start.blueprint is None)
-    began = saved_at = time.monotonic()
+    began = time.monotonic()
+    save_at = began + SAVE_EVERY_SECONDS
 
     def done_after(step: int) -> float:
         if deadline is None:
@@ -83,9 +84,12 @@ def run_training(
                 trainer.after_step(images, labels, step, done)
             before, done = done, done_after(step)
             advance(round(ticks * done) - round(ticks * before))
-            if team.is_main and (done == 1 or time.monotonic() - saved_at >= SAVE_EVERY_SECONDS):
+            if team.is_main and (done == 1 or (now := time.monotonic()) >= save_at):
                 save(step)
-                saved_at = time.monotonic()
+                if done < 1:
+                    # A large checkpoint is saved less often, so that saving stays a small cost.
+                    slowness = max(1, (time.monotonic() - now) / QUICK_SAVE_SECONDS)
+                    save_at = now + SAVE_EVERY_SECONDS * slowness
             if done == 1:
                 break
     team.gather(None)

@@ -8,7 +8,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.data.geometry import Geometry
 from meetsafe.sentinels.robust import checked_smoothing
 
-# Larger images are shrunk to this many pixels: robust features are coarse.
+# For a new network, larger images are shrunk to this many pixels: robust features are coarse.
 MAX_PIXELS = 64 * 64
 SECONDS = {"s": 1, "m": 60, "h": 3600}
 DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*((?:second|sec|minute|min|hour|hr)s?|[smh])\s*")
@@ -31,7 +31,9 @@ def parse_duration(duration: float | str) -> float:
 class Hardening:
     """Training ends after `seconds` or `epochs`, whichever comes first.
 
-    With no `width`, the time decides it. `smoothing` is the deviation of noise on every image.
+    With no `width` or `size`, the time decides it. `smoothing` is the deviation of noise on every
+    image. `backbone` is the network to fine-tune, "auto" to let the time decide, or None to start
+    from nothing. If some classes are `harmless`, only attacks toward them are trained against.
     """
 
     budget: Budget
@@ -40,12 +42,19 @@ class Hardening:
     width: float | None = None
     smoothing: float = 0.0
     seed: int = 0
+    backbone: str | None = None
+    harmless: tuple[int, ...] = ()
+    size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if not self.budget.bounded or self.budget.eps == 0:
             raise ValueError("hardening needs a budget: give eps, such as 8/255 (linf) or 0.5 (l2)")
         if self.epochs < 1 or not (self.width is None or 0 < self.width < math.inf):
             raise ValueError("epochs and width must be above 0")
+        if self.width and self.backbone:
+            raise ValueError("a backbone has its own width; give only one of the two")
+        if self.size and min(self.size) < 2:
+            raise ValueError(f"a sentinel needs images of at least 2x2 pixels, not {self.size}")
         if checked_smoothing(self.smoothing) and self.budget.norm != "l2":
             raise ValueError("smoothing certifies l2 budgets only; give norm l2, or leave it out")
 

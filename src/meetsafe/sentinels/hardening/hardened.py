@@ -1,0 +1,89 @@
+"""What `harden` returns, and what it tells the user."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from meetsafe.attacks.budget import Budget
+from meetsafe.ops.rates import Rate, describe
+
+# A sentinel that lets this share of attacks through at every alarm rate up to 10% is no use.
+USELESS, HIGHEST_USUAL_RATE = 0.85, 0.1
+# With this much more evasion on unseen images than on its own, a sentinel has run out of images.
+MEMORISED = 0.12
+
+
+@dataclass(frozen=True)
+class Hardened:
+    """A finished sentinel. It can be used as a path, as in `fit(..., sentinel=hardened)`.
+
+    Its figures come from a short attack on held-out images. `audit` attacks harder.
+
+    Attributes:
+        path: Its checkpoint.
+        budget: The attack budget that it was trained for.
+        spared: How many images were held out of training. `fit` may use those.
+        clean: How often it gives the model's answer on held-out images.
+        attacked: How often the attack cannot make it prefer a wrong class.
+        network: What was trained, in words.
+        commonest: How often the commonest class is the model's answer.
+        evasion: For each alarm rate, the share of attacks that would pass a guard with it.
+        baseline: The same for the model alone, if it rejects the images that it is least sure of.
+        attacked_in_training: The same as `attacked`, on images that it trained on.
+    """
+
+    path: Path
+    budget: Budget
+    spared: int
+    clean: Rate
+    attacked: Rate
+    network: str
+    commonest: float
+    evasion: dict[float, Rate]
+    baseline: dict[float, Rate]
+    attacked_in_training: Rate
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def is_useful(self) -> bool:
+        """Whether it beats always answering the commonest class, and stops some of the attacks."""
+        usual = [found for rate, found in self.evasion.items() if rate <= HIGHEST_USUAL_RATE]
+        stops = any((found["value"] or 0) < USELESS for found in usual)
+        return stops and (self.clean["value"] or 0) > self.commonest
+
+    @property
+    def needs(self) -> str:
+        """What would help it most: "images" or "time"."""
+        gap = (self.attacked_in_training["value"] or 0) - (self.attacked["value"] or 0)
+        return "images" if gap > MEMORISED or not self.evasion else "time"
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield f"Trained {self.network}, against attacks of {self.budget}."
+        yield (
+            f"It gives the model's answer on {describe(self.clean)} of unseen images. Always "
+            f"answering the commonest class would give {self.commonest:.0%}."
+        )
+        if self.evasion:
+            yield "Evasion to expect from an attacker who knows the guard, by a short attack:"
+        else:
+            yield "Too few unseen images were left to estimate evasion."
+        for rate, found in self.evasion.items():
+            yield (
+                f"  at a {rate:.0%} alarm rate, {describe(found)}; with the model alone, "
+                f"{self.baseline[rate]['value']:.0%}"
+            )
+        if self.evasion:
+            own, unseen = (each["value"] for each in (self.attacked_in_training, self.attacked))
+            yield (
+                f"More {self.needs} would help most: it withstands the attack on {own or 0:.0%} of "
+                f"its training images, and on {unseen:.0%} of unseen ones."
+            )
+        if self.is_useful:
+            yield f"{self.spared:,} images were kept out of training, so `fit` may use them."
+        else:
+            yield f"Do not use this sentinel. Train another with more {self.needs}."
