@@ -59,7 +59,8 @@ def harden(
             only against attacks toward them.
         smoothing: The deviation of noise to train under, for a guard that `audit` can certify.
         epochs: Stop after this many passes over the images, even if there is time left.
-        width: A factor on the channels of a network with no backbone. By default the time decides it.
+        width: A factor on the channels of a network with no backbone. By default the time
+            decides it.
         sentinel_size: The sentinel's input. By default the time decides it for a backbone. With
             none it is the model's, shrunk to at most 64x64.
         seed: The seed for every random choice.
@@ -85,7 +86,7 @@ def harden(
         raise ValueError("harden takes a timm backbone, as timm:NAME or a folder, not a module")
     job = replace(
         job,
-        backbone=backbone and os.fspath(backbone),
+        backbone=None if backbone is None else os.fspath(backbone),
         harmless=harmless_classes(harmless, teacher.classes),
         size=None if sentinel_size is None else height_and_width(sentinel_size),
     )

@@ -80,7 +80,7 @@ def _with_sentinels(
     values = torch.cat([own, *(each.fit(images, logits, fast) for each in scorer.sentinels)], 1)
     victims = np.flatnonzero(~counted if scorer.harmless else counted)
     attacked = attacked_values(scorer, images, victims, fast, exact=exact)
-    images, values = images[counted], values[counted]
+    images, values = images[counted], values[torch.from_numpy(counted)]
     clean = _fit_head(scorer, fast, images, values)
     kept, shares = chosen_parts(scorer, clean, list(attacked.values()), rate)
     columns = [place for place, name in enumerate(scorer.names) if name in kept.names]

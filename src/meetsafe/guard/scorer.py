@@ -118,9 +118,11 @@ class Scorer(nn.Module):
         if choose is not None:
             trace = replace(trace, label=choose(trace.logits.detach()))
         values = [self.detector(images, trace, classifier)]
-        views = {each: [each.class_scores(images, execution)] for each in self.sentinels}
-        values += [sentinel(scores, trace).double() for sentinel, (scores,) in views.items()]
-        return replace(trace, views={**trace.views, **views}), torch.cat(values, 1)
+        views = dict(trace.views)
+        for sentinel in self.sentinels:
+            views[sentinel] = [scores := sentinel.class_scores(images, execution)]
+            values.append(sentinel(scores, trace).double())
+        return replace(trace, views=views), torch.cat(values, 1)
 
     def measure_all(self, images: ImageSet, execution: Execution, description: str) -> Tensor:
         """Return the values of clean images. Raises ValueError if any is not finite."""

@@ -52,7 +52,7 @@ def divided(
         raise ValueError(
             f"only images that the model gives a harmless label count here, and {error}"
         ) from error
-    others = images.hashes[~counted][: max(len(learned), min(most, len(images) // 2))]
+    others = images[~counted].hashes[: max(len(learned), min(most, len(images) // 2))]
     return images[torch.isin(images.hashes, torch.cat([learned.hashes, others])).numpy()], held_out
 
 

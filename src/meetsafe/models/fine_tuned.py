@@ -12,13 +12,12 @@ from meetsafe.ops.resampling import resampled
 PREFIX = "timm:"
 
 
-def headless(network: Any, size: tuple[int, int]) -> nn.Module:
+def headless(network: Any, size: tuple[int, int]) -> Any:
     """Remove a timm network's classifier and set its input size, in place."""
     network.reset_classifier(0)
     if hasattr(network, "set_input_size"):
         network.set_input_size(img_size=size)
-    module: nn.Module = network
-    return module
+    return network
 
 
 class FineTuned(nn.Module):
@@ -37,7 +36,7 @@ class FineTuned(nn.Module):
             raise ValueError(f"this version of timm has no architecture {architecture!r}")
         height, width = blueprint.size
         self.size = height, width
-        self.body: Any = headless(timm.create_model(architecture, num_classes=0), self.size)
+        self.body = headless(timm.create_model(architecture, num_classes=0), self.size)
         self.head = nn.Linear(self.body.head_hidden_size, blueprint.classes)
         self.register_buffer("mean", torch.zeros(3, 1, 1))
         self.register_buffer("std", torch.ones(3, 1, 1))
