@@ -100,6 +100,8 @@ def test_a_torchscript_file_works_by_its_path_and_is_never_opened_unasked(
     fit(path, clean[:60]).save(tmp_path / "guard")
     found = meetsafe.load(tmp_path / "guard", path, exact=True)(clean[:5]).logits
     assert torch.allclose(found, model(clean[:5]), atol=1e-4)
+    with pytest.raises(ValueError, match="its model is TorchScript"):
+        meetsafe.export(meetsafe.load(tmp_path / "guard", path), tmp_path / "guard.onnx")
     with pytest.raises(ValueError, match="never runs code"):
         meetsafe.load(tmp_path / "guard")
     with pytest.raises(ValueError, match="give its model again"):
@@ -153,7 +155,7 @@ def vit(**options):
 
 def test_a_saved_folder_works_with_or_without_its_processor(tmp_path):
     (net := vit(id2label={0: "cat", 1: "dog"})).save_pretrained(folder := tmp_path / "vit")
-    with pytest.warns(MeetSafeWarning, match=r"no preprocessor_config\.json.*16x16.*0\.5"):
+    with pytest.warns(MeetSafeWarning, match=r"16x16.*0\.5.*no preprocessor_config\.json"):
         fit(folder, IMAGES).save(tmp_path / "guard")
     assert torch.allclose(classifier_of(folder, IMAGES, mean=0, std=1)(IMAGES), net(IMAGES).logits)
     processor = transformers.ViTImageProcessor(size=16, image_mean=[0.25] * 3, image_std=[2.0] * 3)
@@ -276,6 +278,7 @@ GRAPHS_WITH_HEADS = {
     "dense": lambda: trunk(8, nn.Linear(8, 512)),
     "batch norm": lambda: trunk(8, nn.Linear(8, 200), nn.BatchNorm1d(200)),
     "new head": lambda: nn.Sequential(GRAPHS_WITHOUT_HEADS["identity"](), nn.Linear(8, 5)),
+    "rectified": lambda: nn.Sequential(GRAPHS_WITH_HEADS["new head"](), nn.ReLU()),
     "as in SqueezeNet": lambda: nn.Sequential(nn.Conv2d(3, 1000, 1), *trunk(8)[2:]),
 }
 

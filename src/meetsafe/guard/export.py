@@ -70,6 +70,8 @@ def _why_not_exportable(scorer: Scorer) -> str | None:
         return "its sentinel is smoothed, and ONNX cannot derive noise from an image"
     if scorer.detector.keyed or any(each.is_random for each in networks):
         return "it draws random numbers"
+    if any(isinstance(each, torch.jit.ScriptModule) for each in Graph(scorer).modules()):
+        return "its model is TorchScript; export that model to ONNX, and fit a guard to the result"
     if any(each.batch_dependent for each in networks):
         return "the model's answer for an image depends on the rest of its batch"
     return None

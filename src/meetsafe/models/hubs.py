@@ -164,11 +164,7 @@ def _with_usual_input(module: Any, names: list[str] | None) -> Model:
     mean, std = statistics if channels == 3 else HALVES
     if family.startswith("mobilevit"):
         module.register_forward_pre_hook(_as_bgr)
-    guess = (
-        f"the model's folder has no {PROCESSOR_FILES[0]}, so it gets images of {height}x{width} "
-        f"with mean {mean} and std {std}, as is usual for {family}; if it was trained otherwise, "
-        "save its processor in the folder, or give mean=, std= and size= (--mean, --std, --size)"
-    )
+    guess = f"its folder has no {PROCESSOR_FILES[0]}, and these are usual for {family}"
     geometry = Geometry(channels, height, width)
     return Model(module, None, geometry, mean, std, names, guessed_input=guess)
 

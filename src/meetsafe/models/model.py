@@ -35,7 +35,7 @@ class Model:
         smoothing: The standard deviation of the noise that `harden` trained it under.
         neighbours: The folder of the user's Python file that built it.
         weights: The file of weights that goes with `name`, if one was given.
-        guessed_input: What to tell the user if its size, mean and std are only a guess.
+        guessed_input: Why its size, mean and std are only a guess, if they are.
         no_gradients: Why it gives no gradients, if that was found out while loading it.
         private: Whether only MeetSafe holds the module, so that no other code can change it.
     """

@@ -62,7 +62,7 @@ def ends_in_features(classifier: Classifier, *, has_empty_head: bool) -> bool:
         return False
     # A batch norm of flat vectors may follow a head.
     is_norm = last.kind.endswith("norm") and (last.kind != "batchnorm" or len(last.shape) == 4)
-    if has_empty_head and (is_norm or last.is_activated):
+    if has_empty_head and (is_norm or (last.is_activated and count >= FEWEST_FEATURES)):
         return True
     if last.kind == "conv":
         return count >= FEWEST_CHANNELS and count % ROUND_WIDTH == 0 and last.is_activated

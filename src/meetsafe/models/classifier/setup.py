@@ -152,7 +152,12 @@ def _validated(
     """Give a timm module its own normalisation, and refuse a model that is unsuitable."""
     model = classifier.model
     if model.guessed_input and all(options.get(key) is None for key in ("mean", "std")):
-        say(model.guessed_input)
+        _, height, width = model.takes or classifier.geometry.shape
+        say(
+            f"the model gets images of {height}x{width} with mean {model.mean} and std "
+            f"{model.std}, because {model.guessed_input}; if it was trained otherwise, give mean=, "
+            "std= and size= (--mean, --std, --size)"
+        )
     if model.no_gradients:
         say(
             f"{model.no_gradients}. It gives no gradients, so only attacks that need none, such "
