@@ -161,6 +161,8 @@ def test_a_model_without_gradients_is_guarded_exported_and_attacked_without_them
         meetsafe.attack(guard, images, method="pgd", eps=0.2)
     for options in [{"method": "square", "steps": 50}, {"method": "transfer", "source": net()}]:
         assert meetsafe.attack(tmp_path / "int8.onnx", images, eps=0.2, **options).success.any()
+    with pytest.warns(MeetSafeWarning, match="rests on Square"), pytest.raises(ValueError):
+        meetsafe.audit(guard, IMAGES, eps=0.2)  # It stops early, since it was fitted on these.
     meetsafe.export(guard, tmp_path / "guard.onnx")
     label = onnxruntime.InferenceSession(tmp_path / "guard.onnx").run(
         ["label"], {"images": images.numpy()}

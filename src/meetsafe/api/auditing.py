@@ -11,6 +11,7 @@ from meetsafe.data.sources import single_source
 from meetsafe.guard.core import Guard, judge_of
 from meetsafe.models.classifier import plain_mode
 from meetsafe.models.names import ModelLike
+from meetsafe.support.feedback import warn
 from meetsafe.support.storage import PathLike
 from meetsafe.team import ALONE, Team
 
@@ -61,6 +62,8 @@ def audit(
     budget, seed = Budget.parse(norm, eps), checked_seed(seed)
     settings = Settings(budget, effort, count, seed, exact, certify, transfer_from)
     classifier = (judge := judge_of(guard)).scorer.classifier
+    if reason := classifier.model.no_gradients:
+        warn(f"{reason}; with no gradients, the audit rests on Square and transfer")
     source = single_source(images, classifier.geometry.channels)
     truth, labelled = labels_or_predictions(classifier, source, labels)
     return run_audit(

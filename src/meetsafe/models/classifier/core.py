@@ -106,7 +106,10 @@ class Classifier:
             leaf = self.probe()[:1].clone().requires_grad_()
             try:
                 torch.autograd.grad(self.run_with(EXACT)(leaf).sum(), leaf)
-            except RuntimeError:
+            except RuntimeError as error:
+                # On a CPU, PyTorch reports a lack of memory as a plain RuntimeError.
+                if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                    raise
                 return False
         return True
 
