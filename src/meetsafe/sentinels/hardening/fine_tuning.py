@@ -15,7 +15,9 @@ from meetsafe.team import Team
 
 BATCH_SIZE = 32
 # Transformers need a far lower learning rate than convolutional networks.
-TRANSFORMER_RATE, CONVOLUTION_RATE, HEAD_RATE = 4.5e-5, 3e-4, 2e-4
+TRANSFORMER_RATE, CONVOLUTION_RATE, HEAD_RATE = 5e-5, 3e-4, 2e-4
+# The weights that embed patches are tiny, and the full rate would wreck them.
+STEM_SHARE = 0.1
 WARMUP, DECAY = 0.08, 0.7
 # How much the distance from the backbone's own features counts, beside the cross-entropy.
 ANCHORING = 5.0
@@ -65,8 +67,10 @@ class BackboneTrainer(SentinelTrainer):
         self.features = lesson.features.to(network.mean.device)
         is_transformer = hasattr(network.body, "set_input_size")
         rate = TRANSFORMER_RATE if is_transformer else CONVOLUTION_RATE
+        stem = dict.fromkeys(w for n, w in network.named_parameters() if ".patch_embed." in n)
         groups = [
-            {"params": network.body.parameters(), "lr": rate},
+            {"params": [w for w in network.body.parameters() if w not in stem], "lr": rate},
+            {"params": list(stem), "lr": STEM_SHARE * rate},
             {"params": network.head.parameters(), "lr": HEAD_RATE},
         ]
         optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
