@@ -56,7 +56,7 @@ def attack(
 ) -> None:
     """Write attacked copies of IMAGES under their own names.
 
-    IMAGES is a folder or an .npz file. Labels come from class folders, labels.csv or the archive;
+    IMAGES is a folder or an archive. Labels come from class folders, labels.csv or the archive;
     without them, the model's predictions stand in. Success is measured on the saved files, and
     manifest.json gives it for each. With a guard file as MODEL, the attacker knows the guard.
 

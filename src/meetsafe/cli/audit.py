@@ -50,7 +50,7 @@ def audit(
 ) -> None:
     """Attack a guard, and report how many attacked images get past it.
 
-    IMAGES is a folder or an .npz file of clean images that neither the guard nor the model has
+    IMAGES is a folder or an archive of clean images that neither the guard nor the model has
     seen, with labels if you have them. After an interruption, the same command resumes.
 
     \b

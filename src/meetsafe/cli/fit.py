@@ -43,7 +43,7 @@ from meetsafe.detection.registry import DETECTORS
 def fit(model: str, clean: Path, output: Path, settings: dict[str, Any], **options: Any) -> None:
     """Build a guard for MODEL from CLEAN images.
 
-    CLEAN is a folder or an .npz file of images that the model never trained on, from the source
+    CLEAN is a folder or an archive of images that the model never trained on, from the source
     that it will see in use. A few hundred are enough, and no labels are needed.
 
     \b

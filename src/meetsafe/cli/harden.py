@@ -42,7 +42,7 @@ def harden(model: str, clean: Path, output: Path, **options: Any) -> None:
 
     A guard needs one to resist an attacker who knows how the guard works.
 
-    CLEAN is a folder or an .npz file with as many images as you have; MODEL's training images will
+    CLEAN is a folder or an archive with as many images as you have; MODEL's training images will
     do. MODEL labels them, and is left as it is. Rerun the command to resume it.
 
     \b

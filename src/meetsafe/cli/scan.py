@@ -1,7 +1,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,19 @@ import click
 import meetsafe
 from meetsafe.cli.options import exact_option, guard_options
 from meetsafe.cli.rows import WRITERS, Row
+from meetsafe.cli.startup import quick_imports
 from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_lost, team
+
+# Making a faster copy of the model takes about as long as judging this many images without it.
+FEW_IMAGES = 16
+
+
+def _are_few(paths: Sequence[Path]) -> bool:
+    from meetsafe.data.sources.paths import holds_many
+
+    entries = chain.from_iterable(path.rglob("*") if path.is_dir() else [path] for path in paths)
+    first = list(islice(entries, FEW_IMAGES + 1))
+    return len(first) <= FEW_IMAGES and all(path.is_dir() or not holds_many(path) for path in first)
 
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
@@ -49,7 +61,9 @@ def scan(guard_file: Path, images: tuple[Path, ...], form: str, **options: Any) 
     Example:
       meetsafe scan guard.safetensors uploads/ --format jsonl > verdicts.jsonl
     """
-    guard, stream = meetsafe.load(guard_file, **options), results()
+    with quick_imports():
+        options["exact"] |= _are_few(images)
+        guard, stream = meetsafe.load(guard_file, **options), results()
     write = WRITERS[form](stream)
     counts: Counter[str] = Counter()
     for row in _rows(guard, images):

@@ -1,5 +1,6 @@
 """Progress, warnings and errors on standard error, leaving standard output to results."""
 
+import gc
 import os
 import sys
 import traceback
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from meetsafe.cli.startup import quick_imports
 from meetsafe.cli.streams import tolerant_streams, write_error
 from meetsafe.support.escaping import printable as printable
 from meetsafe.support.feedback import Advance, MeetSafeWarning, no_display, progress_display
@@ -71,6 +73,12 @@ class Commands(click.Group):
         settings = {"help_option_names": ["-h", "--help"], "show_default": True}
         super().__init__(*args, context_settings=settings | {"max_content_width": 100}, **kwargs)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            gc.freeze()  # The process is ending, and collecting PyTorch's objects would delay it.
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         with tolerant_streams():
             try:
@@ -117,7 +125,8 @@ class SharedCommand(Command):
     """Runs on every process that `torchrun` started. Only the first one prints."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        from meetsafe.team import launched
+        with quick_imports():
+            from meetsafe.team import launched
 
         ctx.meta["team"] = ctx.with_resource(launched())
         if not team().is_main:

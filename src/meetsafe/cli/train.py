@@ -77,7 +77,7 @@ def train(
 ) -> None:
     """Train a classifier, for use as any command's MODEL.
 
-    DATA is your own labelled folder or .npz file, or one of the published data sets listed below.
+    DATA is your own labelled folder or archive, or one of the published data sets listed below.
     After an interruption, the same command resumes.
 
     The defaults shown are the MeetSafe paper's. With --bayesian they are 30 epochs of AdamW at

@@ -59,6 +59,7 @@ def write_guard(path: PathLike, judge: Judge) -> None:
         facts = {key: getattr(each.model, key) for key in ("name", "weights", *REMEMBERED)}
         if transform_input_of(each) is False:
             facts[UNTRANSFORMED] = True
+        facts["steady"] = not (each.description.is_random or each.description.batch_dependent)
         networks.append({"fingerprint": judge.fingerprints[place], **facts})
         tensors[f"probe_logits.{place}"] = each(each.probe())
     header = {
@@ -106,9 +107,10 @@ def _rebuilt(
 ) -> Judge:
     def network(place: int, role: str, given: Given, load: Callable[..., Model]) -> Classifier:
         stored, geometry = header["networks"][place], Geometry(**header["geometry"])
-        classifier = checked(
-            _bound(role, stored, given, load), geometry, header["seed"], given.batch_size
-        )
+        # A model that the user gives again may have other code, so it is probed in full.
+        steady = given.model is None and stored.get("steady", False)
+        bound = _bound(role, stored, given, load)
+        classifier = checked(bound, geometry, header["seed"], given.batch_size, steady=steady)
         if stored.get(UNTRANSFORMED):
             restore_transform_input(classifier, tensors[f"probe_logits.{place}"])
         _check_answers(role, classifier, tensors[f"probe_logits.{place}"])

@@ -20,8 +20,11 @@ from meetsafe.support.randomness import seeded
 
 @torch.no_grad()
 @full_float32()
-def probed(classifier: Classifier) -> Classifier:
-    """Return the classifier with its description filled in."""
+def probed(classifier: Classifier, *, steady: bool = False) -> Classifier:
+    """Return the classifier with its description filled in.
+
+    `steady` says that it is known to be neither random nor batch-dependent, which spares passes.
+    """
     module, probe = classifier.module, classifier.model.one_batch(classifier.probe())
     with eval_mode(module), seeded(classifier.seed, classifier.module_device):
         with SoftmaxRecorder() as recorder, survey(module, len(probe)) as layers:
@@ -30,6 +33,8 @@ def probed(classifier: Classifier) -> Classifier:
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
         form = output_form(scores, recorder, scripted=scripted)
         found = Description(form, scores.shape[1], place=place)
+        if steady:
+            return replace(classifier, description=replace(found, layers=layers))
         classifier = replace(classifier, description=found)
         logits = classifier.forward(probe)
         if is_random := not agree(logits, classifier.forward(probe), 1e-5):

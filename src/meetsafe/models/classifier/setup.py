@@ -92,7 +92,9 @@ def _from_images(source: Source, size: int | tuple[int, int] | None) -> list[Geo
     return [Geometry(count, height, width) for count in options]
 
 
-def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None) -> Classifier:
+def checked(
+    model: Model, geometry: Geometry, seed: int, batch_size: int | None, *, steady: bool = False
+) -> Classifier:
     """Probe the model and return it as a classifier. Raise ValueError if it is not one."""
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}")
@@ -101,7 +103,7 @@ def checked(model: Model, geometry: Geometry, seed: int, batch_size: int | None)
         if values is not None and len(values) not in {1, shape[0]}:
             raise ValueError(f"{name} has {len(values)} values for {shape[0]} channels")
     try:
-        return probed(Classifier(model, geometry, seed, batch_size))
+        return probed(Classifier(model, geometry, seed, batch_size), steady=steady)
     except (RuntimeError, AssertionError, TypeError, IndexError) as error:
         raise ValueError(
             f"the model fails on images shaped {shape}: {first_line(error)}. If it takes "
