@@ -98,7 +98,7 @@ def test_reproduce(cuda, run, paper, tmp_path, monkeypatch):
     monkeypatch.setattr("meetsafe.papers.stenhuis.run.figures", lambda *_: [])
     for name, (layers, *rest) in avila.VARIANTS.items():
         monkeypatch.setitem(avila.VARIANTS, name, (layers and "last", *rest))
-    fewer = {"tuned": 16, "reference": 40, "clean": 10, "attacked": 2}
+    fewer = {"tuned": 16, "fitted": 40, "clean": 10, "attacked": 2}
     monkeypatch.setitem(avila.SCALES, "smoke", replace(avila.SMOKE, **fewer))
     run("reproduce", paper, "--scale=smoke", "-o", tmp_path)
     assert json.loads((tmp_path / "results.json").read_text())

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from click.testing import CliRunner
+from helpers import archive
 
 from meetsafe.cli import main
 from meetsafe.papers.avila.models import Models
@@ -27,6 +28,28 @@ def test_smoke_writes_every_table_and_a_rerun_computes_nothing(tmp_path):
     assert len(first[0]["models"]) == 9
     assert all(any(a["success"]["count"] for a in m["attacks"]) for m in first[0]["models"])
     assert run() == first
+
+
+def test_trained_models_are_measured_on_images_that_they_never_saw(command, fashion, tmp_path):
+    small = fashion[0][:, :, ::4, ::4], fashion[1]
+    archive(tmp_path / "seen.npz", small, slice(64))
+    archive(tmp_path / "mnist-test.npz", small, slice(264))
+    sizes = "--arch=vgg16", "--width=0.06", "--epochs=1"
+    for name, more in {"Deterministic": [], "BLLRe": ["--bayesian=last"]}.items():
+        command("train", tmp_path / "seen.npz", "-o", tmp_path / name, *sizes, *more)
+
+    def run(**files):
+        given = [w for kind, n in files.items() for w in ("--model", "mnist", kind, tmp_path / n)]
+        places = f"--data-dir={tmp_path}", "-o", tmp_path / "out"
+        return command("reproduce", "bayesian-layers", "--scale=smoke", *places, *given)
+
+    assert "needs a network to be compared with" in run(BLLRe="BLLRe").stderr
+    assert "has Bayesian layers; check its KIND" in run(Deterministic="BLLRe").stderr
+    assert run(Deterministic="Deterministic", BLLRe="BLLRe").exit_code == 0
+    plain, bayesian = json.loads((tmp_path / "out/results.json").read_text())["models"]
+    assert plain["accuracy"]["total"] == 0.2 * (264 - 64)
+    assert plain["deviation"] is None
+    assert 0 < bayesian["deviation"] < 0.01
 
 
 def test_the_folds_are_disjoint_and_in_the_papers_shares(tmp_path):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ONE_THREAD, TORCHRUN
+from helpers import ONE_THREAD, TORCHRUN, archive
 
+from meetsafe.papers.claims import Claim, Figure
 from meetsafe.papers.report import OUTPUTS
+from meetsafe.papers.stenhuis.claims import claims
 from meetsafe.papers.stenhuis.results import Results
 from meetsafe.papers.stenhuis.scales import PAPER, Setup
 from meetsafe.support.storage import check_replaceable
@@ -33,6 +35,7 @@ def test_the_report_has_every_table_with_ours_and_the_plugins_added(smoke):
     assert all(f"Table {number}:" in page for number in range(1, 5))
     assert page.count("<figure>") == 5
     assert "smoke scale" in page
+    assert all(claim["cells"] for claim in results_in(smoke)["claims"])
     assert "stand in for CIFAR-10" in page
     assert "| mahalanobis | default | energy |" in tables
     assert "| cifar10 | resnet50 | adaptive | best |" in tables
@@ -71,6 +74,85 @@ def test_the_outputs_of_an_earlier_run_may_be_replaced(smoke):
         check_replaceable(smoke / name, kind)
         with pytest.raises(ValueError, match="will not be replaced"):
             check_replaceable(smoke / name, "HTML report")
+
+
+@pytest.fixture
+def given(command, model_name, fashion, tmp_path):
+    archive(tmp_path / "stl10-test.npz", fashion, slice(130))
+
+    def run(*words):
+        sizes = "--scale=smoke", "--fitted=80", "--count=4", f"--data-dir={tmp_path}"
+        words = (model_name if word == "NET" else word for word in words)
+        return command("reproduce", "meetsafe", *sizes, "-o", tmp_path / "out", *words)
+
+    return run
+
+
+def test_a_trained_model_fills_its_own_rows_and_nothing_is_trained(given, tmp_path):
+    result = given("--model", "stl10", "plain", "NET", "--detectors=meetsafe,i-defender")
+    assert result.exit_code == 0, result.output
+    found = results_in(tmp_path / "out")
+    assert {(c["data"], c["regime"], c["detector"]) for c in found["cells"]} == {
+        ("stl10", "plain", "meetsafe"),
+        ("stl10", "plain", "i-defender"),
+    }
+    assert found["departures"][0] == "stl10 resnet50 plain is the model __init__.py:model."
+    assert "(0.711)" in (tmp_path / "out" / "tables.md").read_text()
+    cells = {claim["claim"]: claim["cells"] for claim in found["claims"]}
+    assert cells["It detects better than I-Defender."] == 3
+    assert cells["LRD detects better than LOF."] == 0
+    # The paper has two plain cells in Table 3, one in Table 5, and two for the best regime.
+    assert found["claims"][0]["cells"] == 5
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--model svhn plain NET", "the DATA of --model must be one of"),
+        ("--model stl10 robust NET", "must be one of plain, al, rce"),
+        ("--model stl10 al NET --model stl10 al NET", "give one --model"),
+        ("--model stl10 al NET --model stl10/resnet50 al NET", "the same row"),
+        ("--model stl10 al NET --weights stl10 rce w.pt", "goes with --model stl10 rce"),
+        ("--model stl10 al NET --fitted 130", "lower --fitted"),
+        ("--detectors meetsave", "unknown detector"),
+    ],
+)
+def test_wrong_choices_are_refused(given, words, message):
+    result = given(*words.split())
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([], "not tested"),
+        ([0.9, 0.55], "upheld"),
+        ([0.9, 0.55, 0.45], "undecided"),
+        ([0.9, 0.1], "mixed"),
+        ([0.1, 0.55], "contradicted"),
+        # Two standard errors are enough for one cell, but not for one of several.
+        ([0.7], "upheld"),
+        ([0.7, 0.7], "undecided"),
+    ],
+)
+def test_a_verdict_follows_from_the_cells(values, expected):
+    cells = [Figure(value, 0.1) for value in values]
+    assert Claim("", "", cells, 0.5).record()["verdict"] == expected
+    mirrored = [Figure(1 - value, 0.1) for value in values]
+    assert Claim("", "", mirrored, 0.5, below=True).record()["verdict"] == expected
+
+
+@pytest.mark.parametrize(("caught", "expected"), [(900, "upheld"), (300, "contradicted")])
+def test_the_claimed_lead_is_over_the_best_baseline(caught, expected):
+    def catching(count):
+        clean, attacked = (verdict([i < n for i in range(1000)], [1] * 1000) for n in (100, count))
+        return {"clean": clean, "cw-white": attacked}
+
+    setup, counts = Setup("d", "m", "rce"), {"meetsafe": caught, "lrd": 0, "squeezing": 400}
+    model = {"dead_gradients": torch.zeros(1), "layer_utilities": torch.ones(1)}
+    results = Results({setup: model}, {(setup, name): catching(n) for name, n in counts.items()})
+    (lead,) = (claim.record() for claim in claims(results) if "8.1 points" in claim.text)
+    assert (lead["verdict"], lead["mean"]) == (expected, pytest.approx((caught - 400) / 2000))
 
 
 def verdict(flagged, wrong):

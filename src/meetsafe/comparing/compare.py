@@ -14,7 +14,7 @@ from meetsafe.auditing.trials import EFFORTS
 from meetsafe.comparing.contest import CLEAN, Contest, Data, Verdicts
 from meetsafe.comparing.informed import InformedAttacker
 from meetsafe.comparing.methods import unaware_methods
-from meetsafe.comparing.ranking import caught_shares, mean_of, ranks
+from meetsafe.comparing.ranking import caught_shares, mean_of, ranks, worst_attack
 from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.sources import Source
 from meetsafe.guard.split import unseen_by
@@ -23,8 +23,6 @@ from meetsafe.ops.rates import rate
 
 FORMAT_VERSION = 1
 MAX_TESTED_IMAGES = 5000
-# An attack with fewer successes than this is too uncertain to count as a detector's worst.
-FEWEST_SUCCESSES = 10
 
 
 def data_from(
@@ -104,14 +102,6 @@ def run_comparison(contest: Contest, budget: Budget, effort: str, count: int) ->
         "ranking": detectors,
         "failures": dict(contest.failures),
     }
-
-
-def worst_attack(caught: Mapping[str, Any]) -> str | None:
-    """Return the attack with the lowest rate, if possible among those with enough successes."""
-    for fewest in (FEWEST_SUCCESSES, 1):
-        if counted := [name for name, found in caught.items() if found["total"] >= fewest]:
-            return min(counted, key=lambda name: caught[name]["value"])
-    return None
 
 
 def _by_attack(

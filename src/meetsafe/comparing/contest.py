@@ -154,26 +154,18 @@ class Contest(ModelCells):
 
     def judged(self, name: str, images: Tensor, rows: Tensor) -> Cell:
         """Return a detector's verdicts on attacked copies of these rows."""
+        settings = self._settings(name, images, rows)
+        return self.cell(settings, lambda seed: self._verdict(name, images, rows))
 
-        def judge(seed: int) -> Cell:
-            size, parts = self.classifier.batch_size, []
-            for batch, own in zip(images.split(size), rows.split(size), strict=True):
-                found = self.judge(name).verdict(batch)
-                wrong = self.goal[own].is_met(found.label, ~found.logits.isfinite().all(1))
-                parts.append({"score": found.score, "flagged": found.flagged, "wrong": wrong})
-            return joined(parts)
-
-        return self.cell(self._settings(name, images, rows), judge)
-
-    def evade(self, name: str, method: Method, rows: Tensor) -> Cell:
-        """Attack one detector's guard. Return the `images`, and the verdicts on them."""
+    def evade(self, name: str, method: Method, rows: Tensor, *, keep_images: bool = True) -> Cell:
+        """Attack one detector's guard. Return its verdicts, and the `images` if they are kept."""
 
         def attack(seed: int) -> Cell:
-            goal, guarded = self.goal[rows], Guarded(self.judge(name))
-            return {"images": self.attack(method, self.clean(rows), goal, seed, guarded).images}
+            given = self.clean(rows), self.goal[rows], seed, Guarded(self.judge(name))
+            images = self.attack(method, *given).images
+            return self._verdict(name, images, rows) | ({"images": images} if keep_images else {})
 
-        made = self.cell(self._settings(name, rows) | method.settings(), attack)
-        return made | self.judged(name, made["images"], rows)
+        return self.cell(self._settings(name, rows) | method.settings(), attack)
 
     def cost(self, name: str) -> Cell:
         """Return the seconds that an image takes in the `guard`, and in the `bare` model."""
@@ -202,6 +194,14 @@ class Contest(ModelCells):
                 scorer, images, entrant.detector, self.rate, exact=self.exact
             )
         return self._judges[name]
+
+    def _verdict(self, name: str, images: Tensor, rows: Tensor) -> Cell:
+        size, parts = self.classifier.batch_size, []
+        for batch, own in zip(images.split(size), rows.split(size), strict=True):
+            found = self.judge(name).verdict(batch)
+            wrong = self.goal[own].is_met(found.label, ~found.logits.isfinite().all(1))
+            parts.append({"score": found.score, "flagged": found.flagged, "wrong": wrong})
+        return joined(parts)
 
     def _backbone(self, name: str) -> ModelLike | None:
         """Only `default` gets a backbone, so that the papers' detectors stay as published."""

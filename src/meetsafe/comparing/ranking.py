@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from meetsafe.auditing.runs import Cell
-from meetsafe.ops.rates import interval
+from meetsafe.ops.rates import Rate, interval
+
+# An attack with fewer successes than this is too uncertain to count as a detector's worst.
+FEWEST_SUCCESSES = 10
 
 
 class Mean(TypedDict):
@@ -44,6 +47,14 @@ def mean_of(shares: Tensor) -> Mean:
         return Mean(images=0, value=None, low=None, high=None)
     low, high = interval(count, total)
     return Mean(images=total, value=count / total, low=low, high=high)
+
+
+def worst_attack(caught: Mapping[str, Rate]) -> str | None:
+    """Return the attack that is caught least, if possible among those with enough successes."""
+    for fewest in (FEWEST_SUCCESSES, 1):
+        if counted := [name for name, found in caught.items() if found["total"] >= fewest]:
+            return min(counted, key=lambda name: caught[name]["value"] or 0)
+    return None
 
 
 def ranks(shares: Mapping[str, Tensor]) -> dict[str, Rank]:

@@ -28,6 +28,7 @@ class Table:
     note: str
     headings: list[str]
     rows: list[list[str]]
+    is_prose: bool = False
 
     def markdown(self) -> str:
         lines = [self.headings, ["---"] * len(self.headings), *self.rows]

@@ -37,7 +37,10 @@ SIGNATURES = {
     "CSV comparison": (rb"\Adetector,rank,rank_low,rank_high,caught,",),
     "HTML reproduction": (_HTML, rb"<small>MeetSafe \S+ \S+ seed "),
     "JSON reproduction": (_JSON, rb'"departures":'),
-    "Markdown reproduction": (rb"\A### ", rb"### (Misses by grey-box|Do Bayesian layers detect)"),
+    "Markdown reproduction": (
+        rb"\A### ",
+        rb"### (Misses by grey-box|Do Bayesian layers detect|Do the paper's claims hold)",
+    ),
     # A Software entry that names us, or Matplotlib's on a picture of 1188 by 726 pixels.
     "demo picture": (
         rb"(?s)\A\x89PNG.{0,99}(Software\0MeetSafe|IHDR\0\0\x04\xa4\0\0\x02\xd6.{17}Software\0Matp)",

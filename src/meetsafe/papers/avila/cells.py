@@ -2,16 +2,15 @@
 
 from dataclasses import asdict
 from functools import cached_property, partial
+from statistics import median
 
 import torch
 from torch import Tensor
 
-from meetsafe.attacks.base import Attack
-from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.losses import Goal
 from meetsafe.auditing.runs import Cell
-from meetsafe.data.images import ImageSet
-from meetsafe.data.sources import ArraySource
+from meetsafe.bayes.layers import bayesian_layers, is_bayesian
+from meetsafe.comparing.cells import TIMED_IMAGES, Method, ModelCells, seconds
 from meetsafe.detection.bayes import bayes
 from meetsafe.detection.fitting_set import FittingSet
 from meetsafe.detection.signals.bayes_distance import CONV, EARLY, BayesDistance
@@ -19,8 +18,7 @@ from meetsafe.detection.signals.margin import LowMargin
 from meetsafe.detection.signals.passes import NONE, OWN
 from meetsafe.models.classifier.layers import LOGITS
 from meetsafe.papers.avila.models import Models
-from meetsafe.papers.avila.scales import DETERMINISTIC, Scale, Setup
-from meetsafe.papers.base import TIMED_IMAGES, ModelCells, seconds
+from meetsafe.papers.avila.scales import DETERMINISTIC, Setup
 
 # The keys are the paper's names, except for "Early", which we add.
 FEATURES = {"Logits": LOGITS, "Conv": CONV, "Early": EARLY}
@@ -30,13 +28,16 @@ CLEAN, HELD_OUT = "clean", "held out"
 PICTURED_CLASS, PICTURED_EPS, PICTURED_IMAGES = 3, 0.1, 32
 
 
-class Cells(ModelCells[Scale]):
+class Cells(ModelCells):
     """Half of the reference fold gives the references, and the other half the thresholds."""
 
     def __init__(self, models: Models, setup: Setup) -> None:
         data = [part for fold in models.folds for part in (fold.hashes, fold.labels)]
-        super().__init__(models.job, models.load(setup), data)
-        self.models, self.setup = models, setup
+        super().__init__(models.job.run, models.load(setup), data)
+        self.models, self.setup, self.scale = models, setup, models.scale
+        if is_bayesian(self.classifier.module) == (setup.variant == DETERMINISTIC):
+            having = "has" if setup.variant == DETERMINISTIC else "has no"
+            raise ValueError(f"the model for {setup} {having} Bayesian layers; check its KIND")
         self.references, self.held_out = models.reference.tensor_split(2)
         self.clean, self.labels = models.clean, models.folds[2].labels
 
@@ -67,15 +68,18 @@ class Cells(ModelCells[Scale]):
         settings = {"timed": self.classifier.device.type, "passes": self.scale.passes}
         return self.cell(settings, self._time)
 
-    def _images(self, pixels: Tensor) -> ImageSet:
-        return self.classifier.images(ArraySource(pixels, 1))
+    def deviation(self) -> float | None:
+        """Return the deviations' size as a share of the weights', in the median Bayesian layer."""
+        layers = bayesian_layers(self.classifier.module).values()
+        shares = [float(e.posterior.deviations()[0].norm() / e.weight.norm()) for e in layers]
+        return median(shares) if shares else None
 
     @cached_property
     def _signal(self) -> BayesDistance:
         layers = NONE if self.setup.variant == DETERMINISTIC else OWN
         signal = bayes(list(FEATURES.values()), layers, passes=self.scale.passes).signals[0]
         assert isinstance(signal, BayesDistance)
-        signal.fit(FittingSet(self.classifier, self._images(self.references), torch.Generator()))
+        signal.fit(FittingSet(self.classifier, self.images(self.references), torch.Generator()))
         return signal
 
     def _measure(self, images: Tensor, seed: int) -> Cell:
@@ -92,11 +96,8 @@ class Cells(ModelCells[Scale]):
             parts.append(part)
         return {key: torch.cat([part[key] for part in parts]).cpu() for key in (parts or [{}])[0]}
 
-    def _successes(
-        self, method: tuple[Attack, Budget], rows: Tensor, targets: Tensor | None, seed: int
-    ) -> Tensor:
-        images, goal = self._images(self.clean[rows]), Goal(self.labels[rows], targets)
-        result = self.attack(method, images, goal, seed)
+    def _successes(self, method: Method, rows: Tensor, targets: Tensor | None, seed: int) -> Tensor:
+        result = self.attack(method, self.clean[rows], Goal(self.labels[rows], targets), seed)
         return result.images[result.success]
 
     def _attack(self, name: str, rows: Tensor, targeted: bool, seed: int) -> Cell:
@@ -122,7 +123,7 @@ class Cells(ModelCells[Scale]):
 
     def _time(self, seed: int) -> Cell:
         classifier, signal = self.classifier, self._signal
-        bare = self.models.load(self.setup.deterministic).module
+        bare = self.models.load(self.setup.deterministic)
         x = self.clean[:TIMED_IMAGES].to(classifier.device)
         guarded = seconds(lambda: signal(x, classifier.trace(x, signal.layers), classifier).cpu())
         return {"ratio": torch.tensor(guarded / seconds(lambda: bare(x).cpu()))}

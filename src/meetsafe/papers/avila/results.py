@@ -16,6 +16,7 @@ from meetsafe.ops.conformal import p_values
 from meetsafe.ops.rates import Rate, rate
 from meetsafe.papers.avila.cells import CLEAN, DISTANCES, FEATURES, HELD_OUT, MARGIN
 from meetsafe.papers.base import ALARM_RATE
+from meetsafe.papers.claims import Figure
 
 COLUMNS = [f"{features} {letter}" for features in FEATURES for letter in DISTANCES]
 GUARD = "bayes"
@@ -29,6 +30,7 @@ class Result:
 
     measured: dict[str, Cell]
     cost: float
+    deviation: float | None = None
 
     @property
     def attacks(self) -> list[str]:
@@ -47,6 +49,12 @@ class Result:
         attacked, clean = self._values(attack, [column]), self._values(CLEAN, [column])
         return float(attacked.mean() - clean.mean()) if len(attacked) else None
 
+    def distance(self, column: str, attack: str) -> Figure | None:
+        """Return the mean adversarial distance. Its error needs at least two successes."""
+        if len(values := self._values(attack, [column])) < 2:
+            return None
+        return Figure(float(values.mean()), float(values.std()) / len(values) ** 0.5)
+
     def auroc(self, score: str, attack: str) -> Area:
         return auroc(*self._scores(score, CLEAN, attack)[1:])
 
@@ -59,6 +67,7 @@ class Result:
             "accuracy": self.accuracy,
             "calibration": self.reliability,
             "cost": self.cost,
+            "deviation": self.deviation,
             "false_alarms": {score: self.flagged(score, CLEAN) for score in SCORES},
             "attacks": [self._attack_record(attack) for attack in self.attacks],
         }

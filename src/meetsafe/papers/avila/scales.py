@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from meetsafe.attacks.base import Attack
 from meetsafe.attacks.budget import Budget
 from meetsafe.attacks.cw import CarliniWagner
 from meetsafe.attacks.pgd import Pgd
+from meetsafe.comparing.cells import Method
 from meetsafe.papers.base import BaseScale
 from meetsafe.training.recipe import BAYESIAN, Recipe
 
@@ -62,7 +62,6 @@ class Scale(BaseScale):
     networks: Sequence[tuple[str, str]] = tuple(NETWORKS)
     side: int = 32
     passes: int = 20
-    reference: int | None = None
     pgd_steps: int = 200
     targeted: bool = True
 
@@ -84,16 +83,17 @@ class Scale(BaseScale):
         own = replace(own, architecture=setup.network, seed=seed)
         return replace(own, bayesian=layers, posterior=posterior, prior=prior)
 
-    def pgd(self, eps: float) -> tuple[Attack, Budget]:
+    def pgd(self, eps: float) -> Method:
         """The paper's steps of 0.01, or longer ones if they could not cross the budget."""
         share = max(0.01 / eps, 2.5 / self.pgd_steps)
-        return Pgd(self.pgd_steps, min(1.0, share)), Budget("linf", eps, False)
+        return Method(Pgd(self.pgd_steps, min(1.0, share)), Budget("linf", eps, False))
 
     @property
-    def attacks(self) -> dict[str, tuple[Attack, Budget]]:
+    def attacks(self) -> dict[str, Method]:
         unbounded = Budget("l2", quantised=False)
         return {
-            f"CW {rate}": (replace(self.cw, step_size=rate), unbounded) for rate in (0.005, 0.01)
+            f"CW {rate}": Method(replace(self.cw, step_size=rate), unbounded)
+            for rate in (0.005, 0.01)
         } | {f"PGD {eps}": self.pgd(eps) for eps in (0.15, 0.3)}
 
 
@@ -105,17 +105,18 @@ PAPER = Scale("paper", EVERY_SCALE, _PAPER)
 SMALL = Scale(
     "small",
     (
-        "The VGGs have 1/8 width in place of 1/4, and train for 2 epochs in place of 30.",
-        "Each Bayesian model is the deterministic one, converted and fine-tuned on the evidence "
-        "lower bound for 125 steps, with deviations that learn 30 times as fast as the weights.",
-        "The reference fold has 1,600 images, the evaluation fold 1,000, and each attack 80.",
         "PGD is untargeted and takes 20 steps, and C&W 2 rounds of 20 from a weight of 1.",
         *EVERY_SCALE,
     ),
     _SHORT,
     _TUNING,
+    own_models=(
+        "The VGGs have 1/8 width in place of 1/4, and train for 2 epochs in place of 30.",
+        "Each Bayesian model is the deterministic one, converted and fine-tuned on the evidence "
+        "lower bound for 125 steps, with deviations that learn 30 times as fast as the weights.",
+    ),
     tuned=8000,
-    reference=1600,
+    fitted=1600,
     clean=1000,
     attacked=80,
     pgd_steps=20,
@@ -126,17 +127,20 @@ SMOKE = Scale(
     "smoke",
     (
         "This scale only shows that everything runs. Its figures mean nothing.",
-        "The demo's Fashion-MNIST images, shrunk to 8 pixels, stand in for MNIST. One VGG16 at "
-        "1/16 width gets a few steps of training, and attacks a few steps on a few images.",
+        "Attacks take a few steps.",
         *EVERY_SCALE,
     ),
     replace(_SHORT, width=0.0625, epochs=1, batch_size=64),
     _TUNING,
+    own_models=(
+        "The demo's Fashion-MNIST images, shrunk to 8 pixels, stand in for MNIST. One VGG16 at "
+        "1/16 width gets a few steps of training.",
+    ),
     tuned=128,
     networks=NETWORKS[:1],
     side=8,
     passes=2,
-    reference=160,
+    fitted=160,
     clean=60,
     attacked=8,
     pgd_steps=2,

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from meetsafe.papers.avila.cells import CLEAN, FEATURES
 from meetsafe.papers.avila.results import COLUMNS, GUARD, Result
-from meetsafe.papers.avila.scales import DETERMINISTIC, NETWORKS, Setup
+from meetsafe.papers.avila.scales import DETERMINISTIC, NETWORKS, VARIANTS, Setup
 from meetsafe.papers.report import Table, beside, published_rows
 
 Results = Mapping[Setup, Result]
@@ -21,7 +21,8 @@ def _published(results: Results, number: int, pair: tuple[str, str], subject: st
     published = dict.fromkeys(line["Features"] for line in lines)
     for features in published if Setup(*pair, DETERMINISTIC) in results else ():
         for line in [{"Model": DETERMINISTIC}, *(e for e in lines if e["Features"] == features)]:
-            result = results[Setup(*pair, line["Model"])]
+            if (result := results.get(Setup(*pair, line["Model"]))) is None:
+                continue
             gaps = [
                 beside(result.gap(f"{features} {column[-1]}", column[:-2]), line.get(column, ""))
                 for column in columns
@@ -71,13 +72,17 @@ def _per_image(results: Results, attacks: list[str], score: str, title: str) -> 
         [
             *setup,
             _percent(result.accuracy["value"]),
+            _percent(result.deviation),
             _percent(result.flagged(score, CLEAN)["value"]),
             *(cell(result, attack) for attack in attacks),
         ]
         for setup, result in results.items()
     ]
-    note = "AUROC, and how many of the successful attacks are caught at a 10% alarm rate."
-    headings = ["Data", "Network", "Model", "Accuracy", "False alarms", *attacks]
+    note = (
+        "AUROC, and how many of the successful attacks are caught at a 10% alarm rate. Deviation "
+        "is the size of the posterior's deviations, as a share of the weights'."
+    )
+    headings = ["Data", "Network", "Model", "Accuracy", "Deviation", "False alarms", *attacks]
     return Table(title, note, headings, rows)
 
 
@@ -90,4 +95,5 @@ def tables(results: Results) -> Iterator[Table]:
         yield _per_image(results, attacks, f"{features} W", title)
     for number, pair in enumerate(NETWORKS, 1):
         yield _published(results, number, pair, " ".join(pair))
-    yield _published(results, 5, NETWORKS[0], f"priors on {' '.join(NETWORKS[0])}")
+    if any(VARIANTS[setup.variant][2] != "gaussian" for setup in results):
+        yield _published(results, 5, NETWORKS[0], f"priors on {' '.join(NETWORKS[0])}")

@@ -5,10 +5,11 @@ from typing import Any
 
 from meetsafe.auditing.metrics import roc
 from meetsafe.auditing.report.charts import BLUE, GREEN, GREY, RED, new_axes
+from meetsafe.comparing.contest import CLEAN
 from meetsafe.papers.report import chart
-from meetsafe.papers.stenhuis.cells import CLEAN
-from meetsafe.papers.stenhuis.methods import ABLATED
+from meetsafe.papers.stenhuis.methods import ABLATED, SCORES
 from meetsafe.papers.stenhuis.results import Results
+from meetsafe.papers.stenhuis.scales import Setup
 
 SIZE = 5.6, 3.6
 STYLES = {"plain": "-", "al": "--", "rce": ":"}
@@ -25,8 +26,8 @@ def _layer_utilities(results: Results) -> bytes:
     return chart(axes, "Block, from the input", "Layer utility (eq. 5)", **legend)
 
 
-def _z_scores(results: Results, regime: str) -> bytes:
-    axes, scores = new_axes(*SIZE), results.models[ABLATED._replace(regime=regime)]["z_scores"]
+def _z_scores(results: Results, setup: Setup) -> bytes:
+    axes, scores = new_axes(*SIZE), results.models[setup]["z_scores"]
     count = scores.shape[2]
     for side, (label, colour) in enumerate([("Clean", GREEN), ("FGSM", RED)]):
         places = [unit + 0.36 * side - 0.18 for unit in range(count)]
@@ -37,10 +38,10 @@ def _z_scores(results: Results, regime: str) -> bytes:
     return chart(axes, "The units that respond most and least", "Z-score")
 
 
-def _three_scores(results: Results) -> bytes:
+def _three_scores(results: Results, setup: Setup) -> bytes:
     axes = new_axes(*SIZE)
-    for detector, colour in [("lrd", BLUE), ("squeezing", RED), ("whitening", GREEN)]:
-        verdicts = results.verdicts[ABLATED, detector]
+    for detector, colour in zip(SCORES, (BLUE, RED, GREEN), strict=True):
+        verdicts = results.verdicts[setup, detector]
         for attack, style in [("fgsm", "-"), ("deepfool", "--")]:
             curve = roc(verdicts[CLEAN]["score"], verdicts[attack]["score"])
             axes.plot(*curve, style, color=colour, label=f"{detector}, {attack}")
@@ -50,18 +51,24 @@ def _three_scores(results: Results) -> bytes:
 def _timing(results: Results) -> bytes:
     axes = new_axes(*SIZE)
     for name, colour in [("meetsafe", RED), ("default", BLUE)]:
-        ratios = [float(cell[name] / cell["bare"]) for cell in results.timings.values()]
-        axes.plot(list(results.timings), ratios, "o-", color=colour, label=name)
+        timed = {size: cell for size, cell in sorted(results.timings.items()) if name in cell}
+        ratios = [cell[name] / cell["bare"] for cell in timed.values()]
+        axes.plot(list(timed), ratios, "o-", color=colour, label=name)
     axes.axhline(2.3, color=GREY, linestyle=":", label="the paper's MeetSafe")
     axes.set_ylim(0, None)
     return chart(axes, "Values in an image", "Time over the bare model's")
 
 
 def figures(results: Results) -> Iterator[tuple[str, bytes]]:
-    """Captions, each with its SVG."""
-    yield f"Figure 2a: ROC curves of the three scores on {ABLATED}.", _three_scores(results)
+    """Captions, each with its SVG. They show the paper's models, or else the first network."""
+    shown = ABLATED if ABLATED in results.models else next(iter(results.models))
+    if all((shown, score) in results.verdicts for score in SCORES):
+        yield (
+            f"Figure 2a: ROC curves of the three scores on {shown}.",
+            _three_scores(results, shown),
+        )
     yield "Figure 2b: inference time against input size.", _timing(results)
     for regime in ("plain", "al"):
-        setup = ABLATED._replace(regime=regime)
-        yield f"Figures 1b and 4: last-stage Z-scores on {setup}.", _z_scores(results, regime)
+        if (setup := shown._replace(regime=regime)) in results.models:
+            yield f"Figures 1b and 4: last-stage Z-scores on {setup}.", _z_scores(results, setup)
     yield "Figure 3: layer utility. The paper's mostly grows with depth.", _layer_utilities(results)

@@ -1,29 +1,27 @@
 """The stages of the reproduction, from the data sets to the report."""
 
-from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+import math
+from functools import cache
 
-import torch
-
+from meetsafe.comparing.cells import TIMED_IMAGES, stage
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.models.classifier import plain_mode
 from meetsafe.papers.base import Reproduction
+from meetsafe.papers.claims import claims_table
 from meetsafe.papers.report import write_report
-from meetsafe.papers.stenhuis.cells import Cells, checkpoint, timing
+from meetsafe.papers.stenhuis.cells import Cells, checkpoint
+from meetsafe.papers.stenhuis.claims import claims
 from meetsafe.papers.stenhuis.figures import figures
-from meetsafe.papers.stenhuis.methods import detectors
 from meetsafe.papers.stenhuis.results import Results
-from meetsafe.papers.stenhuis.scales import SCALES, Setup
+from meetsafe.papers.stenhuis.scales import Scale, Setup
 from meetsafe.papers.stenhuis.tables import tables
-from meetsafe.team import Team
 from meetsafe.training.examples import Examples
 from meetsafe.training.loop import train_network
 
 INTRODUCTION = (
     "Stenhuis et al. (2025), with our detectors and adaptive attack added. Rows name the paper's "
     "models. A row's regime is best where each detector takes whichever of al and rce suits it "
-    "better on DeepFool."
+    "better on DeepFool, or plain if neither was run."
 )
 
 
@@ -34,45 +32,64 @@ def _needs_white_box(results: Results, setup: Setup, name: str) -> bool:
     return setup.data != "tiny-imagenet" and (is_best or (in_table_4 and setup.regime == "rce"))
 
 
+def _timings(cells: Cells) -> dict[str, float]:
+    """Return the seconds for a batch in the bare model and in two guards, as in Figure 2b."""
+    costs = cells.each("Timing", cells.cost, ("meetsafe", "default"))
+    bare = TIMED_IMAGES * min((float(cost["bare"]) for cost in costs.values()), default=0)
+    return {"bare": bare} | {
+        name: bare * float(c["guard"] / c["bare"]) for name, c in costs.items()
+    }
+
+
+def _measured(contests: dict[Setup, Cells], job: Reproduction[Scale]) -> Results:
+    results = Results(
+        stage("Profiling models", lambda s: contests[s].profile(), [*contests], job.team)
+    )
+    for setup, cells in contests.items():
+        results.verdicts |= {(setup, name): found for name, found in cells.grey_box().items()}
+    for setup, cells in contests.items():
+        chosen = [name for name in cells.entrants if _needs_white_box(results, setup, name)]
+        for name, found in cells.each("White-box attacks", cells.white_box, chosen).items():
+            results.verdicts[setup, name] |= found
+        if (values := math.prod(cells.classifier.geometry.shape)) not in results.timings:
+            results.timings[values] = _timings(cells)
+    return results
+
+
 @plain_mode()
-def reproduce(
-    scale_name: str,
-    output: Path,
-    data_dir: Path,
-    space: str,
-    device: torch.device,
-    seed: int,
-    team: Team,
-) -> None:
-    """Write report.html, tables.md and results.json. `work` keeps every model, guard and cell."""
-    scale = replace(SCALES[scale_name], space=space)
-    job = Reproduction("meetsafe", scale, output, data_dir, device, seed, team)
-    setups, cells = scale.setups, cache(partial(Cells, job))
-    examples = cache(lambda name: Examples.read(job.data(name, "train")))
+def reproduce(job: Reproduction[Scale]) -> None:
+    """Write report.html, tables.md and results.json. `work` keeps every model and cell."""
+    scale, examples = job.scale, cache(lambda name: Examples.read(job.data(name, "train")))
+    setups = [Setup(*row) for row in job.trained] or scale.setups
 
     def train(setup: Setup) -> None:
-        recipe = scale.recipe(setup, seed)
-        train_network(examples(setup.data), recipe, checkpoint(job, setup), device)
+        recipe = scale.recipe(setup, job.seed)
+        train_network(examples(setup.data), recipe, checkpoint(job, setup), job.device)
 
     job.download({setup.data for setup in setups})
-    job.stage("Training models", train, setups)
-    results = Results(job.stage("Profiling models", lambda setup: cells(setup).profile(), setups))
-    attacks = [(setup, name) for setup in setups for name in cells(setup).attacks()]
-    job.stage("Grey-box attacks", lambda pair: len(cells(pair[0]).attacked(pair[1])), attacks)
-    configs = {(s, name): config for s in setups for name, config in detectors(s).items()}
-    results.verdicts = job.stage("Detectors", lambda p: cells(p[0]).scores(configs[p]), [*configs])
-    chosen = [pair for pair in configs if _needs_white_box(results, *pair)]
-    white_box = job.stage("White-box attacks", lambda p: cells(p[0]).white_box(configs[p]), chosen)
-    for pair, verdicts in white_box.items():
-        results.verdicts[pair] |= verdicts
-    if not team.is_main:
+    if not job.trained:
+        stage("Training models", train, setups, job.team)
+    contests = {setup: Cells(job, setup) for setup in setups}
+    results = _measured(contests, job)
+    if not job.team.is_main:
         return
-    timed = job.stage("Timing", partial(timing, job), scale.timed, alone=True)
-    results.timings = {channels * side**2: cell for (channels, side), cell in timed.items()}
-    radii = {setup.data: cells(setup).budget.eps for setup in setups}
+    radii = {setup.data: cells.budget.eps for setup, cells in contests.items()}
     in_pixels = ", ".join(f"{radius:.2f} for {data}" for data, radius in radii.items())
-    departure = f"The l2 radius of 5 (--space {space}) is, in pixels, {in_pixels}."
-    timings = {n: {k: float(v) for k, v in cell.items()} for n, cell in results.timings.items()}
-    summary = {"radii": radii, "cells": list(results.records()), "timings": timings}
-    about = job.about("MeetSafe", INTRODUCTION, departure)
-    write_report(output, about, tables(results), figures(results), summary)
+    departures = [
+        f"Each white-box attack gets {scale.white_box or 'all'} of the images.",
+        f"The l2 radius of 5 (--space {scale.space}) is, in pixels, {in_pixels}.",
+        *(
+            f"{n} failed on {s}: {why}"
+            for s, c in contests.items()
+            for n, why in c.failures.items()
+        ),
+    ]
+    verdicts = [claim.record() for claim in claims(results)]
+    summary = {"radii": radii, "cells": list(results.records()), "timings": results.timings}
+    write_report(
+        job.output,
+        job.about("MeetSafe", INTRODUCTION, *departures),
+        [claims_table(verdicts), *tables(results)],
+        figures(results),
+        summary | {"claims": verdicts},
+    )

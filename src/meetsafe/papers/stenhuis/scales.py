@@ -1,6 +1,6 @@
 """How much of the paper to run, and how each scale departs from it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -41,17 +41,19 @@ EVERY_SCALE = (
 
 @dataclass(frozen=True)
 class Scale(BaseScale):
-    """`recipes` is keyed by data set and model. `space` gives the units of the l2 radius."""
+    """`recipes` is keyed by data set and model. `space` gives the units of the l2 radius.
+
+    If there are `detectors`, no others are run.
+    """
 
     recipes: Mapping[tuple[str, str], Recipe]
     space: str = "auto"
-    fitted: int = 5000
+    detectors: Collection[str] | None = None
     white_box: int | None = None
     white_cw: CarliniWagner = field(default_factory=CarliniWagner)
     perc_al: PercAl = field(default_factory=PercAl)
     shadow: Shadow = field(default_factory=Shadow)
     adaptive: Adaptive = field(default_factory=Adaptive)
-    timed: tuple[tuple[int, int], ...] = ((1, 28), (3, 32), (3, 64), (3, 96))
 
     @property
     def setups(self) -> list[Setup]:
@@ -85,17 +87,11 @@ PAPER = Scale(
         **{(data, "resnet50"): Recipe() for data in ("cifar10", "mnist", "stl10", "tiny-imagenet")},
         ("cifar10", "vgg13"): Recipe("vgg13"),
     },
+    fitted=5000,
 )
 SMALL = Scale(
     "small",
     (
-        "Only MNIST and CIFAR-10 are run.",
-        "A ResNet-18 stands in for ResNet-50, at 1/4 width for CIFAR-10 and 1/8 for MNIST. VGG-13 "
-        "has 1/4 width.",
-        "Training takes 2 epochs (VGG-13 4, MNIST 1) in place of 150, with AdamW in place of SGD, "
-        "batches of 128, a warm-up, and no mirroring of digits.",
-        "Detectors get 2,000 images and are tested on 1,000 clean ones, 128 for each grey-box "
-        "attack and 32 for each white-box one.",
         "C&W takes 3 rounds of 60 steps and white-box C&W 3 of 50, each from a weight of 0.1. "
         "PerC-AL takes 150 steps, Shadow 100, and each search of adaptive 20, toward 3 classes, "
         "without Square.",
@@ -108,6 +104,13 @@ SMALL = Scale(
             _SHORT, width=0.125, epochs=1, learning_rate=0.01, flip=False
         ),
     },
+    own_models=(
+        "Only MNIST and CIFAR-10 are run.",
+        "A ResNet-18 stands in for ResNet-50, at 1/4 width for CIFAR-10 and 1/8 for MNIST. VGG-13 "
+        "has 1/4 width.",
+        "Training takes 2 epochs (VGG-13 4, MNIST 1) in place of 150, with AdamW in place of SGD, "
+        "batches of 128, a warm-up, and no mirroring of digits.",
+    ),
     fitted=2000,
     clean=1000,
     attacked=128,
@@ -122,12 +125,14 @@ SMOKE = Scale(
     "smoke",
     (
         "This scale only shows that everything runs. Its figures mean nothing.",
-        "The demo's Fashion-MNIST images, tinted and shrunk to 12 pixels, stand in for "
-        "CIFAR-10, and a ResNet-18 at 1/16 width for ResNet-50. Attacks take a few steps on a "
-        "few images.",
+        "Attacks take a few steps.",
         *EVERY_SCALE,
     ),
     {("cifar10", "resnet50"): replace(_SHORT, width=0.0625, epochs=3, batch_size=64)},
+    own_models=(
+        "The demo's Fashion-MNIST images, tinted and shrunk to 12 pixels, stand in for "
+        "CIFAR-10, and a ResNet-18 at 1/16 width for ResNet-50.",
+    ),
     fitted=160,
     clean=100,
     attacked=16,
@@ -137,6 +142,5 @@ SMOKE = Scale(
     perc_al=PercAl(10),
     shadow=Shadow(10),
     adaptive=Adaptive(1, 0, 0),
-    timed=((1, 8), (3, 12)),
 )
 SCALES = {scale.name: scale for scale in (SMOKE, SMALL, PAPER)}

@@ -38,7 +38,7 @@ def _published(name: str, title: str, note: str, measure: Measure, extra: list[s
 
 def _worst_misses(results: Results) -> Table:
     rows = []
-    for detector in DETECTORS:
+    for detector in results.detectors:
         worst = [results.worst_miss(setup, detector) for setup in results.models]
         cells = [f"{share:.0%} {attack}" for share, attack in worst]
         rows.append([detector, f"{sum(share for share, _ in worst) / len(worst):.0%}", *cells])
@@ -55,14 +55,18 @@ def _misses_by_attack(results: Results) -> Table:
         return f"{count / total:.0%} of {total}" if total else "-"
 
     attacks = list(dict.fromkeys(a for setup in results.models for a in results.grey_box(setup)))
-    rows = [[detector, *(pooled(detector, attack) for attack in attacks)] for detector in DETECTORS]
+    rows = [
+        [detector, *(pooled(detector, attack) for attack in attacks)]
+        for detector in results.detectors
+    ]
     note = "The share of successful attacks missed, over all models together."
     return Table("Misses by grey-box attack", note, ["detector", *attacks], rows)
 
 
 def _neighbours(results: Results) -> Table:
     rows = []
-    for attack, name in product(("fgsm", "deepfool", "cw"), ("lrd", "lof")):
+    names = [name for name in ("lrd", "lof") if (ABLATED, name) in results.verdicts]
+    for attack, name in product(("fgsm", "deepfool", "cw"), names):
         found = [results.accuracy(ABLATED, with_neighbours(name, k), attack) for k in NEIGHBOURS]
         rows.append([attack, name, *map(beside, found)])
     note = f"Detection accuracy on {ABLATED}. In the paper LRD is better, and both bend at k = 8."
