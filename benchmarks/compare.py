@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py MODEL CLEAN TEST --eps 8/255
 
-Both sides get the same images, budget and effort, and each chooses the same images to attack.
+Both sides get the same images, budget and effort, and attack the same number of images.
 The table also shows whether the comparison's informed attacker evades as often as the audit's.
 With `--audited`, only those detectors are fitted and audited, and the total is extrapolated.
 """
@@ -52,7 +52,7 @@ if __name__ == "__main__":
         parser.add_argument(argument)
     parser.add_argument("--eps", default="8/255")
     parser.add_argument("--effort", default="default")
-    parser.add_argument("--count", type=int)
+    parser.add_argument("--count", type=int, default=80)
     parser.add_argument("--detectors", nargs="+", default=list(DETECTORS))
     parser.add_argument("--audited", nargs="+")
     main(**vars(parser.parse_args()))

@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from helpers import archive, fit
+from helpers import ONE_THREAD, TORCHRUN, Wrapped, archive, fit
 from scipy.stats import binomtest
 
 import meetsafe
@@ -118,6 +120,16 @@ def test_a_detector_that_cannot_be_searched_keeps_what_it_caught(table, compare,
     assert (row["evaded_informed"], row["error"]) == (None, "RuntimeError: no gradients here")
 
 
+@pytest.mark.filterwarnings("ignore::meetsafe.MeetSafeWarning")
+def test_a_model_without_gradients_gets_the_attacks_that_need_none(model, fashion):
+    given = Wrapped(model, torch.Tensor.detach), fashion[0][FITTED], fashion[0][TESTED]
+    table = meetsafe.compare(*given, detectors=["squeezing"], eps="64/255")
+    found = table.to_dict()
+    assert [attack["name"] for attack in found["attacks"]] == ["square", "spatial", "corruption"]
+    assert found["ranking"][0]["evaded"]["informed"]["count"] > 0
+    assert "gives no gradients" in repr(table)
+
+
 def test_names_stay_text_in_every_output(table):
     assert "<b>$" not in table.to_html()
     assert "&lt;b&gt;$" in table.to_html()
@@ -187,6 +199,20 @@ def test_the_command(command, model_name, fashion, tmp_path, monkeypatch):
     done = command(*words, "--detectors=squeezing:bits=3", "--format=json")
     assert done.exit_code == 0
     assert json.loads(done.stdout) == json.loads((tmp_path / "c.json").read_text())
+    assert not (tmp_path / ".meetsafe-compare").exists()
+
+
+def test_two_ranks_give_the_results_of_one(command, model_name, fashion, tmp_path):
+    archive(clean := tmp_path / "a.npz", fashion, FITTED)
+    archive(test := tmp_path / "b.npz", fashion, TESTED)
+    words = ["compare", model_name, clean, test, "--detectors=whitening,mahalanobis,default"]
+    words += ["--eps=32/255", "--effort=quick", "--count=2", "-o"]
+    launch = [sys.executable, *TORCHRUN, "-m", "meetsafe"]
+    subprocess.run([*launch, *words, tmp_path / "two.json"], env=ONE_THREAD, check=True)
+    assert command(*words, tmp_path / "one.json").exit_code == 0
+    one, two = (json.loads((tmp_path / f"{n}.json").read_text())["ranking"] for n in ("one", "two"))
+    keys = "name", "rank", "caught", "false_alarms", "evaded"
+    assert [[row[key] for key in keys] for row in one] == [[row[k] for k in keys] for row in two]
     assert not (tmp_path / ".meetsafe-compare").exists()
 
 

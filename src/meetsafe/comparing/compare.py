@@ -51,7 +51,8 @@ def run_comparison(contest: Contest, budget: Budget, effort: str, count: int) ->
     flaggable = torch.isin(predicted, torch.tensor(goal.allowed)) | (not goal.allowed)
     if len(rows := (correct & goal.possible).nonzero()[:count, 0]) == 0 or not flaggable.any():
         raise ValueError("the test images must include both harmless ones and others; add some")
-    within, beyond = unaware_methods(budget, geometry, EFFORTS[effort])
+    gradients = contest.classifier.has_gradients
+    within, beyond = unaware_methods(budget, geometry, EFFORTS[effort], gradients=gradients)
     attacked = contest.attacked(within | beyond, rows)
     verdicts = contest.verdicts(attacked, rows)
     costs = contest.each("Timing", contest.cost)
@@ -91,6 +92,7 @@ def run_comparison(contest: Contest, budget: Budget, effort: str, count: int) ->
         "seed": contest.run.seed,
         "alarm_rate": contest.rate,
         "harmless": [contest.classifier.classes.name(index) for index in goal.allowed],
+        "gradients": gradients,
         "device": contest.classifier.module_device.type,
         "clean_images": len(contest.data.fitting),
         "accuracy": rate(correct),

@@ -68,9 +68,13 @@ class InformedAttacker:
 
     def run(self, budget: Budget, effort: Effort) -> dict[str, Tensor]:
         """Return whether each image evades, for each detector that did not fail on the way."""
-        self._fool_the_rest(Method(effort.adaptive, replace(budget, quantised=False)))
+        gradients = self.contest.classifier.has_gradients
+        methods = informed_methods(budget, effort, gradients=gradients)
+        # The bare model is searched within the widest budget that any guard will be.
+        widest = replace(budget, quantised=not gradients)
+        self._fool_the_rest(Method(methods["adaptive"].attack, widest))
         short = Method(HeadStart(effort.scaled(HEAD_START_STEPS), torch.empty(0)), budget)
-        for title, method in ({HEAD_START: short} | informed_methods(budget, effort)).items():
+        for title, method in ({HEAD_START: short} | methods if gradients else methods).items():
             found = self.contest.each(f"Evading by {title}", partial(self._search, method))
             for name, wins in found.items():
                 self.evaded[name][[int(place) for win in wins for place in win["places"]]] = True

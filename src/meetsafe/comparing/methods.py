@@ -36,7 +36,7 @@ FEWEST_PATCH_PIXELS = 8 * 8
 
 
 def unaware_methods(
-    budget: Budget, geometry: Geometry, effort: Effort
+    budget: Budget, geometry: Geometry, effort: Effort, *, gradients: bool
 ) -> tuple[dict[str, Method], dict[str, Method]]:
     """Return the attacks on the bare model whose images stay within the budget, and the others."""
     attacks = {
@@ -47,17 +47,21 @@ def unaware_methods(
     attacks |= {"cw": effort.cw} | {name: ATTACKS.make(name) for name in ATTACKS.added}
     within, beyond = {}, {}
     for name, attack in attacks.items():
+        if attack.needs_gradients and not gradients:
+            continue
         if isinstance(attack, OwnBudget):
             beyond[name] = Method(attack, Budget(budget.norm))
         elif geometry.channels == 3 or not attack.needs_colour:
             within[name] = Method(attack, budget)
-    if geometry.channels in {1, 3}:
+    if gradients and geometry.channels in {1, 3}:
         beyond[f"pgd ({JPEG})"] = Method(through(attacks["pgd"], JPEG), budget)
     return within, beyond
 
 
-def informed_methods(budget: Budget, effort: Effort) -> dict[str, Method]:
-    """Return the searches on a whole guard, in running order. An audit runs the same ones."""
+def informed_methods(budget: Budget, effort: Effort, *, gradients: bool) -> dict[str, Method]:
+    """Return the searches on a whole guard, in running order."""
+    if not gradients:
+        return {"adaptive": Method(replace(effort.adaptive, gradients=False), budget)}
     floats = replace(budget, quantised=False)
     return {
         "adaptive": Method(effort.adaptive, budget),

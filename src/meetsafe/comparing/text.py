@@ -96,6 +96,11 @@ def conclusions(summary: Summary) -> Iterator[str]:
                 "No detector clearly hinders an attacker who knows it. The lowest evasion is "
                 f"{describe(informed[least])}."
             )
+    if not summary["gradients"]:
+        yield (
+            "The model gives no gradients, so only attacks that need none were run. An attacker "
+            "with a differentiable copy of it would get further."
+        )
     for name, error in summary["failures"].items():
         yield f"{name} failed: {error}"
 
