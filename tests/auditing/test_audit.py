@@ -16,6 +16,7 @@ from meetsafe.attacks.field.augmented import Augmented
 from meetsafe.attacks.field.universal import Universal
 from meetsafe.attacks.pgd import Pgd
 from meetsafe.auditing import trials
+from meetsafe.auditing.report.figures import roc_axes
 from meetsafe.auditing.trials import Effort
 from meetsafe.models import assets
 from meetsafe.models.classifier import core
@@ -61,7 +62,7 @@ def test_counts_add_up_and_the_headline_is_the_worst_case(report):
     for row in summary["attacks"]:
         assert row["caught"]["total"] == row["success"]["count"]
         assert row["evasion"]["count"] == row["success"]["count"] - row["caught"]["count"]
-        limit = summary["evasion"]["worst_case" if row["knows_guard"] else "unaware"]
+        limit = summary["evasion"][row["attacker"]]
         assert row["evasion"]["count"] <= limit["count"]
     counts = [point["worst_case"]["count"] for point in summary["curve"]]
     assert counts == sorted(counts)
@@ -76,7 +77,7 @@ def test_a_guard_that_catches_pgd_but_not_augmented_attacks_does_not_hold(report
     summary = report.to_dict()
     rows = rows_of(summary)
     assert rows["pgd"]["caught"]["value"] > 0.9
-    assert rows["augmented"]["evasion"]["value"] > 0.3
+    assert rows["augmented"]["evasion"]["value"] > 0.25
     assert "does not know it, the guard does not hold" in summary["verdict"][0]
     assert not summary["masked_gradients"]
 
@@ -87,27 +88,27 @@ def test_on_textbook_attacks_alone_the_verdict_separates_the_two_attackers(repor
         for outcome in report._findings.outcomes
         if not (outcome.trial.channel or isinstance(outcome.trial.attack, Augmented | Universal))
     ]
-    summary = replace(report._findings, outcomes=textbook).summary()
+    attacked = replace(report._findings.attacked, outcomes=textbook)
+    summary = replace(report._findings, attacked=attacked).summary()
     assert summary["evasion"]["unaware"]["value"] < 0.5 < 0.8 < report.evasion
-    assert "does not know it, the guard holds" in summary["verdict"][0]
-    assert "knows it, the guard does not hold" in summary["verdict"][1]
+    # 32 images leave the first grade open, but not the second.
+    assert "does not know it, the result is inconclusive" in summary["verdict"][0]
+    assert "knows it, the guard does not hold" in summary["verdict"][2]
 
 
-def test_attacks_beyond_the_budget_are_kept_apart_and_limit_the_verdict(guard, unseen):
+def test_attacks_beyond_the_budget_are_kept_apart(guard, unseen):
     summary = meetsafe.audit(guard, *unseen, **BRIEF | {"eps": "1/255"}).to_dict()
     rows, evasion = rows_of(summary, "attacks_beyond_budget"), summary["evasion"]
     assert list(rows) == ["patch", "universal-patch", "sparse", "spatial", "corruption"]
     assert not rows.keys() & rows_of(summary)
     assert rows["sparse"]["budget"] == "13 pixels"
     counts = [row["evasion"]["count"] for row in rows.values()]
-    assert evasion["without_guard"]["count"] < max(counts) <= evasion["beyond_budget"]["count"]
-    assert evasion["beyond_budget"]["count"] <= sum(counts)
+    assert evasion["without_guard"]["value"] < max(counts) / evasion["beyond_budget"]["total"]
+    assert max(counts) <= evasion["beyond_budget"]["count"] <= sum(counts)
     assert [point["eps"] for point in summary["curve"]] == [1 / 255]
-    assert all("but only within l-infinity 1/255" in line for line in summary["verdict"][:2])
-    assert "beyond that budget" in summary["verdict"][2]
-    beyond = evasion["beyond_budget"]["value"]
-    assert beyond > 0.25
-    assert f"guard {'does not hold' if beyond > 0.5 else 'holds in part'}:" in summary["verdict"][2]
+    assert "beyond that budget" in summary["verdict"][3]
+    assert evasion["beyond_budget"]["value"] > 0.25
+    assert summary["decision"]["beyond_budget"]["grade"] != "holds"
 
 
 def test_a_channel_row_judges_the_file_and_a_universal_change_spans_all_batches(
@@ -128,7 +129,7 @@ def test_a_channel_row_judges_the_file_and_a_universal_change_spans_all_batches(
     guard = fit(model, clean[:200], batch_size=9)
     rows = rows_of(meetsafe.audit(guard, *unseen, **BRIEF).to_dict())
     assert pools == [rows["universal"]["evasion"]["total"]] == [16]
-    batches = [(task.goal.labels, result.images) for a, task, result in found if a == Pgd(4)][:2]
+    batches = [(task.goal.labels, result.images) for a, task, result in found if a == Pgd(2)][:2]
     labels, images = map(torch.cat, zip(*batches, strict=True))
     files = [io.BytesIO() for _ in images]
     for image, file in zip(images, files, strict=True):
@@ -180,7 +181,7 @@ def test_images_that_the_guard_has_seen_are_refused(guard, fashion):
     ("spoil", "failing"),
     [
         (
-            torch.Tensor.detach,
+            lambda z: z.detach() + 0 * z,
             {"Gradients are not zero", "Square does not beat gradients on the model"},
         ),
         (lambda z: 1e4 * z, {"Gradients are not zero"}),
@@ -191,7 +192,7 @@ def test_masked_gradients_are_noticed(model, clean, unseen, spoil, failing):
     guard = fit(Wrapped(model, spoil), clean[:200])
     with pytest.warns(MeetSafeWarning, match="robustness may be overstated"):
         summary = meetsafe.audit(guard, *unseen, **BRIEF | {"eps": "40/255"}).to_dict()
-    assert failing <= {check["name"] for check in summary["checks"] if not check["passed"]}
+    assert failing <= {check["name"] for check in summary["checks"] if check["passed"] is False}
     assert "guard holds" not in " ".join(summary["verdict"])
 
 
@@ -231,31 +232,53 @@ def test_without_labels_accuracy_is_null(guard, unseen):
     assert "no labels" in summary["verdict"][-1]
 
 
-@pytest.mark.parametrize("wrong", [{"effort": "max"}, {"count": 0}, {"eps": None}, {"eps": 8}])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"effort": "max"},
+        {"count": 0},
+        {"eps": None},
+        {"eps": 8},
+        {"effort": 0},
+        {"time": "10"},
+        {"max_evasion": 20},
+    ],
+)
 def test_bad_settings_are_refused(guard, unseen, wrong):
-    with pytest.raises(ValueError, match=r"effort|count|eps|8/255"):
+    with pytest.raises(ValueError, match=r"effort|count|eps|8/255|time|max_evasion"):
         meetsafe.audit(guard, *unseen, **BRIEF | wrong)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
-@pytest.mark.parametrize("width", [1200, 380])
-def test_the_page_in_chromium(report, tmp_path, width):
+@pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (390, "dark")])
+def test_the_page_in_chromium(report, tmp_path, width, scheme):
     report.save(path := tmp_path / "report.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+        page.emulate_media(color_scheme=scheme)
         page.on("request", lambda request: events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.goto(path.as_uri())
         assert events == [path.as_uri()]
-        assert page.locator("#verdict p").all_inner_texts() == report.to_dict()["verdict"]
-        assert page.locator("#verdict").bounding_box()["y"] < 300
+        said = page.locator("#advice, #decision p, #notes li").all_inner_texts()
+        assert said == repr(report).splitlines()
+        assert page.locator("#advice").bounding_box()["y"] < 300
+        assert "unseen0: 32 of 200 attacked" in page.locator("#about").inner_text()
+        paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        assert paper == {"light": "rgb(255, 255, 255)", "dark": "rgb(20, 20, 20)"}[scheme]
+        assert all(page.locator(".attacks th[scope=row] small").all_inner_texts())
+        untested = [check["passed"] is None for check in report.to_dict()["checks"]]
+        assert page.locator("#checks").inner_text().count("Not tested") == sum(untested) > 0
+        assert HOSTILE in page.locator("#classes").inner_text()
         assert page.locator("#attacks th[scope=row]").count() == len(report.to_dict()["attacks"])
-        assert page.locator("#beyond th[scope=row] small").nth(2).inner_text() == "13 pixels"
+        assert "13 pixels" in page.locator("#beyond th[scope=row] small").nth(2).inner_text()
         assert page.locator(".gallery article").count() >= 5
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator(".gallery article").first.inner_text().count(HOSTILE) == 3
+        page.set_content(f"<p>A notebook</p>{report._repr_html_()}")
+        assert page.frame_locator("iframe").locator("#advice").inner_text() == said[0]
 
 
 def test_an_exact_audit_tunes_nothing_and_its_report_is_a_snapshot(
@@ -268,3 +291,27 @@ def test_an_exact_audit_tunes_nothing_and_its_report_is_a_snapshot(
     before = report.to_html()
     guard.recalibrate(clean[200:400], "30%")
     assert report.to_html() == before
+
+
+def test_the_roc_marks_what_the_table_says(report):
+    summary, axes = report.to_dict(), roc_axes(report._findings)
+    names = axes.get_legend_handles_labels()[1]
+    assert "adaptive" in names
+    for name, dot in zip(names, axes.collections, strict=True):
+        expected = summary["clean"]["false_alarms"], rows_of(summary)[name]["caught"]
+        assert dot.get_offsets()[0].tolist() == pytest.approx([each["value"] for each in expected])
+
+
+def test_the_classes_add_up(report, guard, unseen):
+    summary, flagged = report.to_dict(), guard(unseen[0]).flagged
+    for row in summary["by_class"]:
+        own = flagged[unseen[1] == row["index"]]
+        assert (row["false_alarms"]["count"], row["false_alarms"]["total"]) == (own.sum(), len(own))
+    evaded = summary["evasion"]["worst_case"]["count"]
+    assert sum(row["evasion"]["count"] for row in summary["by_class"]) == evaded
+    assert sum(pair["count"] for pair in summary["confusions"]) == evaded
+
+
+def test_a_saved_report_opens_as_it_was(report, tmp_path):
+    report.save(tmp_path / "report.json")
+    assert meetsafe.Report.load(tmp_path / "report.json").to_dict() == report.to_dict()

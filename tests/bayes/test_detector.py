@@ -151,4 +151,4 @@ def test_the_audit_reports_evasion_with_and_without_the_key(guards, monkeypatch)
     assert (rows["adaptive"]["knows_key"], rows[trials.KEY_UNKNOWN]["knows_key"]) == (True, False)
     assert 4 < rows[trials.KEY_UNKNOWN]["evasion"]["count"] <= evasion["key_unknown"]["count"]
     assert evasion["key_unknown"]["count"] <= evasion["worst_case"]["count"]
-    assert "but not its key" in summary["verdict"][1]
+    assert "but not its key" in summary["decision"]["key_unknown"]["headline"]

@@ -108,6 +108,12 @@ def test_max_evasion_gates_a_release(command, model_name, guard_file, folder, mo
     failed = command(*words, "--max-evasion", "10%", "--format", "json", "-o", folder / "r.json")
     assert failed.exit_code == 1
     assert json.loads(failed.stdout) == json.loads((folder / "r.json").read_text())
+    assert "is over the limit of 10.0%" in failed.stderr
+    assert f"meetsafe harden {model_name} " in failed.stdout
+    # Nothing evades at this budget, but six images cannot show that few would.
+    unsure = command(*words, "--eps=1/255", "--effort=0.02", "--time=1h", "--max-evasion=30%")
+    assert unsure.exit_code == 1
+    assert "attacked images would settle it" in unsure.stderr
     transfer = "--transfer-from", model_name
     passed = command(*words, "--max-evasion", "100%", "-o", folder / "r.html", *transfer)
     assert passed.exit_code == 0

@@ -30,5 +30,5 @@ def certified(certifier: Certifier, images: ImageSet, labels: Tensor, run: Run) 
         held = [certifier.holds(*pair, generator, images.batch_size) for pair in pairs]
         return {"held": torch.tensor(held)}
 
-    settings = {"certified": [certifier.samples, certifier.most_hits]}
+    settings = {"certified": [certifier.samples, certifier.most_hits], "rows": images.rows.tolist()}
     return run.over_batches("Certifying", images, settings, compute)["held"]

@@ -3,88 +3,104 @@
 They follow Athalye et al. 2018, https://arxiv.org/abs/1802.00420
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict
 
-import torch
 from torch import Tensor
 
 from meetsafe.auditing import trials
-from meetsafe.auditing.outcomes import Outcome
+from meetsafe.auditing.outcomes import Outcome, on_any
 
 # Random starts and 8-bit rounding change a few outcomes by chance, so this many are tolerated.
 TOLERATED_SHARE, TOLERATED_IMAGES = 0.02, 1
 ENOUGH_SURVIVORS = 5
 
+Result = tuple[bool | None, str]
+
 
 class Check(TypedDict):
+    """`passed` is None if the check could not have failed, and so tested nothing."""
+
     name: str
-    passed: bool
+    passed: bool | None
     detail: str
 
 
-def _rare(name: str, hits: Tensor, what: str) -> Check:
-    """Return a check that passes if hardly any image is among the `hits`."""
+def _rare(hits: Tensor, what: str, telling: Tensor | None = None) -> Result:
+    """Pass if hardly any image is among the `hits`. Only `telling` images count as a test."""
     passed = int(hits.sum()) <= max(TOLERATED_IMAGES, TOLERATED_SHARE * len(hits))
-    return Check(name=name, passed=passed, detail=f"{int(hits.sum())} of {len(hits)} images {what}")
+    if passed and (len(hits) if telling is None else int(telling.sum())) <= TOLERATED_IMAGES:
+        return None, "too few images were of use to this check"
+    return passed, f"{int(hits.sum())} of {len(hits)} images {what}"
 
 
-def _helps(name: str, before: Tensor, after: Tensor, least: float, what: str) -> Check:
-    """Return a check that `after` wins on over a share `least` of what `before` left."""
-    survivors, fallen = int((~before).sum()), int((after & ~before).sum())
-    passed = survivors < ENOUGH_SURVIVORS or fallen > least * survivors
-    detail = f"{fallen} of the {survivors} images that held fell {what}"
-    return Check(name=name, passed=passed, detail=detail if survivors else "no image held")
+def _only(weak: Tensor, strong: Tensor, rows: Tensor, what: str) -> Result:
+    """Pass if the attack that should be the weaker one hardly ever wins alone."""
+    return _rare((weak & ~strong)[rows], what, (weak | strong)[rows])
 
 
-def checks(outcomes: Sequence[Outcome], dead_gradients: Tensor) -> list[Check]:
-    """Return every check, with whether it passed."""
+def _helps(before: Tensor, after: Tensor, wider: Outcome, least: float) -> Result:
+    """Pass if `after` wins on over a share `least` of what `before` left."""
+    held = ~before & wider.sampled
+    survivors, fallen = int(held.sum()), int((after & held).sum())
+    if survivors < ENOUGH_SURVIVORS:
+        return None, f"{survivors} images held, and this check needs {ENOUGH_SURVIVORS}"
+    detail = f"{fallen} of the {survivors} images that held fell at {wider.trial.budget}"
+    return fallen > least * survivors, detail
+
+
+def checks(outcomes: Sequence[Outcome], dead_gradients: Tensor | None) -> list[Check]:
+    """Return every check, with whether it passed. A model with no gradients has no checks."""
+    if dead_gradients is None:
+        return []
     named = {outcome.trial.name: outcome for outcome in outcomes}
     # Only attacks that follow the model's own gradients within the budget vouch for them.
-    by_gradient = [
+    by_gradient = on_any(
         o.fooled
         for name, o in named.items()
-        if o.trial.role == "row"
-        and not (o.trial.knows_guard or o.trial.channel or o.trial.own_budget)
+        if (o.trial.role, o.trial.attacker) == ("row", trials.UNAWARE)
+        and not (o.trial.channel or o.trial.own_budget)
         and name not in {trials.SQUARE, trials.TRANSFER}
-    ]
-    iterated = named[trials.PGD].fooled | named[trials.APGD].fooled
-    adaptive, overwhelming = named[trials.ADAPTIVE].evaded, named[trials.OVERWHELMING_BUDGET]
-    wider = named[trials.MORE_BUDGET]
-    return [
-        _rare("Gradients are not zero", dead_gradients, "have a zero or NaN loss gradient"),
-        _rare(
-            "Square does not beat gradients on the model",
-            named[trials.SQUARE].fooled & ~torch.stack(by_gradient).any(0),
-            "fell only to Square",
+    )
+    iterated = on_any(named[name].fooled for name in (trials.PGD, trials.APGD) if name in named)
+    adaptive, square = named[trials.ADAPTIVE].evaded, "fell only to Square"
+    # Each check has the trial that it needs, and what it makes of that trial's outcome.
+    tests: dict[str, tuple[str, Callable[[Outcome], Result]]] = {
+        "Gradients are not zero": (
+            trials.FGSM,
+            lambda o: _rare(dead_gradients, "have a zero or NaN loss gradient"),
         ),
-        _rare(
-            "Square does not beat gradients on the guard",
-            adaptive & ~named[trials.GRADIENTS_ONLY].evaded,
-            "fell only to Square",
+        "Square does not beat gradients on the model": (
+            trials.SQUARE,
+            lambda o: _only(o.fooled, by_gradient, o.sampled, square),
         ),
-        _rare(
-            "Many steps do as well as one",
-            named[trials.FGSM].fooled & ~iterated,
-            "fell to FGSM but not to PGD or APGD",
+        "Square does not beat gradients on the guard": (
+            trials.GRADIENTS_ONLY,
+            lambda o: _only(adaptive, o.evaded, o.sampled, square),
         ),
-        _rare(
-            "The adaptive search has converged",
-            named[trials.MORE_STEPS].evaded & ~adaptive,
-            "fell only to a search four times as long",
+        "Many steps do as well as one": (
+            trials.FGSM,
+            lambda o: _only(o.fooled, iterated, o.sampled, "fell to FGSM but not to PGD or APGD"),
         ),
-        _helps(
-            "More budget does better on the model",
-            named[trials.APGD].fooled,
-            overwhelming.fooled,
-            0.5,
-            f"at {overwhelming.trial.budget}",
+        "The adaptive search has converged": (
+            trials.MORE_STEPS,
+            lambda o: _rare(
+                (o.evaded & ~adaptive)[o.sampled],
+                "fell only to a search four times as long",
+                ~adaptive[o.sampled],
+            ),
         ),
-        _helps(
-            "More budget does better on the guard",
-            adaptive,
-            wider.evaded,
-            0,
-            f"at {wider.trial.budget}",
+        "More budget does better on the model": (
+            trials.OVERWHELMING_BUDGET,
+            lambda o: _helps(named[trials.PGD].fooled, o.fooled, o, 0.5),
         ),
-    ]
+        "More budget does better on the guard": (
+            trials.MORE_BUDGET,
+            lambda o: _helps(adaptive, o.evaded, o, 0),
+        ),
+    }
+    found = []
+    for name, (needed, test) in tests.items():
+        passed, detail = test(named[needed]) if needed in named else (None, "there was no time")
+        found.append(Check(name=name, passed=passed, detail=detail))
+    return found

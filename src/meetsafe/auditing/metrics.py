@@ -37,7 +37,7 @@ def auroc(clean: Tensor, attacked: Tensor) -> Area:
     """
     from sklearn.metrics import roc_auc_score
 
-    if len(attacked) == 0:
+    if len(attacked) == 0 or len(clean) == 0:
         return Area(value=None, low=None, high=None)
     area = float(roc_auc_score(*_pooled(clean, attacked)))
     truth, others = np.linspace(0, 1, 10_001), (len(clean) + len(attacked)) / 2 - 1

@@ -17,6 +17,13 @@ from meetsafe.cli.terminal import SharedCommand, printable, results, results_los
 from meetsafe.support.choices import EFFORTS
 
 
+def _effort(context: click.Context, option: click.Parameter, text: str) -> str | float:
+    try:
+        return float(text)
+    except ValueError:
+        return str(click.Choice(EFFORTS).convert(text, option, context))
+
+
 @click.command(cls=SharedCommand)
 @click.argument("guard_file", metavar="GUARD", type=Path)
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
@@ -24,12 +31,20 @@ from meetsafe.support.choices import EFFORTS
 @click.option("--eps", required=True, help=EPS_HELP)
 @output_option("A report to write: .html, or .json.")
 @click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
-@click.option("--effort", type=click.Choice(EFFORTS), default="default")
+@click.option(
+    "--effort",
+    default="default",
+    callback=_effort,
+    help=f"{', '.join(EFFORTS)}, or a factor on the default's steps, such as 10.",
+)
+@click.option("--time", help="Stop after about this long, as 90s, 10m or 1h.")
 @click.option("--count", type=int, help="Images to attack.  [default: by effort and image size]")
 @click.option("--certify", is_flag=True, help="Prove a bound too; needs a smoothed sentinel.")
 @click.option("--transfer-from", metavar="MODEL", help="Also make an attack on this other model.")
 @click.option(
-    "--max-evasion", metavar="RATE", help="Exit with 1 if more evade within the budget, as 20%."
+    "--max-evasion",
+    metavar="RATE",
+    help="Exit with 1 unless evasion is shown to be at most this, such as 20%.",
 )
 @click.option(
     "--work-dir",
@@ -44,7 +59,6 @@ def audit(
     images: Path,
     output: Path | None,
     form: str,
-    max_evasion: str | None,
     work_dir: Path | None,
     **options: Any,
 ) -> None:
@@ -59,16 +73,16 @@ def audit(
     """
     from meetsafe.auditing.report.snapshot import report_kind
     from meetsafe.auditing.report.text import print_report
-    from meetsafe.guard.split import parse_share
     from meetsafe.support.storage import check_replaceable
 
-    limit = None if max_evasion is None else parse_share(max_evasion, "--max-evasion")
     if output is not None:
         check_replaceable(output, report_kind(output))
     loading = popped_loading(options)
     work_dir = work_dir or (output or Path("report")).with_name(".meetsafe-audit")
+    guard, names = meetsafe.load(guard_file, **loading), {"guard": guard_file, **loading}
+    names.pop("device", None)
     report = meetsafe.audit(
-        meetsafe.load(guard_file, **loading), images, work_dir=work_dir, team=team(), **options
+        guard, images, work_dir=work_dir, loaded_from=names, team=team(), **options
     )
     if not team().is_main:
         return
@@ -83,6 +97,7 @@ def audit(
         click.echo(f"Wrote {printable(output)}", err=True)
     elif not results_lost():
         report.discard_work()
-    if limit is not None and report.evasion > limit:
-        click.echo(f"Evasion of {report.evasion:.1%} is over the limit of {limit:.1%}.", err=True)
-        raise click.exceptions.Exit(1)
+    if gate := report.to_dict()["gate"]:
+        click.echo(gate["headline"], err=True)
+        if not report.passed:
+            raise click.exceptions.Exit(1)

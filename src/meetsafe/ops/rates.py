@@ -4,6 +4,8 @@ from typing import TypedDict
 
 from torch import Tensor
 
+RISK = 0.05
+
 
 class Rate(TypedDict):
     """A proportion with its 95% interval. If `total` is 0, the value and its bounds are None."""
@@ -15,20 +17,23 @@ class Rate(TypedDict):
     high: float | None
 
 
-def interval(count: float, total: int) -> tuple[float, float]:
-    """Return the 95% Clopper-Pearson interval of the share `count / total`."""
+def interval(count: float, total: int, risk: float = RISK) -> tuple[float, float]:
+    """Return the Clopper-Pearson interval of `count / total`. It is wrong with chance `risk`."""
     from scipy.special import betaincinv
 
-    low = float(betaincinv(count, total - count + 1, 0.025)) if count else 0.0
-    return low, float(betaincinv(count + 1, total - count, 0.975)) if count < total else 1.0
+    low = float(betaincinv(count, total - count + 1, risk / 2)) if count else 0.0
+    return low, float(betaincinv(count + 1, total - count, 1 - risk / 2)) if count < total else 1.0
 
 
 def rate(hits: Tensor) -> Rate:
     """Return the share of entries that are True, with its Clopper-Pearson interval."""
-    count, total = int(hits.sum()), len(hits)
+    return rate_of(int(hits.sum()), len(hits))
+
+
+def rate_of(count: int, total: int, risk: float = RISK) -> Rate:
     if total == 0:
         return Rate(count=0, total=0, value=None, low=None, high=None)
-    low, high = interval(count, total)
+    low, high = interval(count, total, risk)
     return Rate(count=count, total=total, value=count / total, low=low, high=high)
 
 

@@ -2,17 +2,20 @@
 
 import io
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor
 
+from meetsafe.auditing import decision
 from meetsafe.auditing.findings import Findings
-from meetsafe.auditing.report import figures
+from meetsafe.auditing.report import figures, glossary
 from meetsafe.auditing.report.charts import data_url, rendered
 from meetsafe.data.geometry import to_picture
 
-GALLERY = ("adaptive", "cw with eq. 8", "pgd", "augmented", "patch", "corruption")
+GALLERY = ("adaptive", "own copy", "pgd", "square", "augmented", "patch", "corruption")
+MOST_EXAMPLES, MOST_CLASSES = 6, 12
 
 
 def _png(pixels: Tensor) -> str:
@@ -47,19 +50,34 @@ def _gallery(findings: Findings) -> Iterator[dict[str, Any]]:
             }
 
 
-def render(findings: Findings, summary: dict[str, Any]) -> str:
-    """Return the page for these findings and their summary."""
-    charts = {
-        "roc": figures.roc_curves(findings),
-        "budget": figures.evasion_against_budget(findings, summary["curve"]),
-        "scores": figures.score_distributions(findings),
-    }
+def _worst_classes(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def troubles(row: dict[str, Any]) -> int:
+        return int(row["evasion"]["count"] + row["false_alarms"]["count"])
+
+    return sorted(rows, key=troubles, reverse=True)[:MOST_CLASSES]
+
+
+def render(findings: Findings | None, summary: dict[str, Any]) -> str:
+    """Return the page for a summary. The charts of scores and the gallery need its findings."""
+    charts = {"budget": figures.evasion_against_budget(summary)}
+    if findings is not None:
+        charts["scores"] = figures.score_distributions(findings)
+        if len(findings.clean_scores):
+            charts["roc"] = figures.roc_curves(findings)
     if calibration := summary["calibration"]:
         charts["ece"] = figures.reliability_diagram(calibration["ece"], "Confidence", "Accuracy")
         charts["uce"] = figures.reliability_diagram(calibration["uce"], "Uncertainty", "Error rate")
     return rendered(
         "report.html",
         **summary,
+        named={
+            key: PurePath(given[0]).name or given[0] for key, given in summary["inputs"].items()
+        },
+        notes=list(decision.notes(summary)),
+        rule=decision.RULE,
+        classes=_worst_classes(summary["by_class"]),
+        terms=glossary.TERMS,
+        about_attack=glossary.about_attack,
         charts={name: data_url("svg+xml", drawing) for name, drawing in charts.items()},
-        gallery=list(_gallery(findings)),
+        gallery=findings and list(islice(_gallery(findings), MOST_EXAMPLES)),
     )

@@ -10,6 +10,8 @@ from meetsafe.auditing.report.snapshot import Report
 from meetsafe.ops.rates import describe
 
 WIDTH = 115
+RESULTS = {True: "ok", False: "FAILED", None: "not tested"}
+MOST_CONFUSIONS = 5
 
 
 def _share(measured: dict[str, Any]) -> str:
@@ -29,10 +31,11 @@ def _area(measured: dict[str, Any]) -> str:
 
 
 def print_report(report: Report, stream: TextIO) -> None:
-    """Print the verdict, the tables of attacks and the checks."""
+    """Print the verdict, the tables of attacks, the checks and the next steps."""
     summary = report.to_dict()
-    console = Console(file=stream, width=WIDTH, markup=False, highlight=False)
-    console.print(*summary["verdict"], sep="\n", style="bold")
+    console = Console(file=stream, width=WIDTH, markup=False, highlight=False, emoji=False)
+    console.print(summary["recommendation"], end="\n\n", style="bold")
+    console.print(*summary["verdict"], sep="\n")
     console.print(f"\nBudget: {summary['threat']['text']}")
     console.print(f"Clean accuracy: {describe(summary['clean']['accuracy'])}")
     if calibration := summary["calibration"]:
@@ -43,6 +46,9 @@ def print_report(report: Report, stream: TextIO) -> None:
     console.print(
         f"Worst case with 8-bit images: {describe(summary['evasion']['worst_case_8_bit'])}"
     )
+    if pairs := summary["confusions"][:MOST_CONFUSIONS]:
+        listed = ", ".join("{from} as {to} ({count})".format(**pair) for pair in pairs)
+        console.print(f"Most often passed: {listed}")
     beyond = summary["attacks_beyond_budget"]
     for title, rows in {
         "Guard unknown": [row for row in summary["attacks"] if not row["knows_guard"]],
@@ -57,6 +63,9 @@ def print_report(report: Report, stream: TextIO) -> None:
         console.print(table)
     console.print(*(f"Budget of {row['name']}: {row['budget']}" for row in beyond), "", sep="\n")
     for check in summary["checks"]:
-        console.print(
-            f"{'ok    ' if check['passed'] else 'FAILED'} {check['name']}: {check['detail']}"
-        )
+        console.print(f"{RESULTS[check['passed']]:<10} {check['name']}: {check['detail']}")
+    for number, step in enumerate(summary["next_steps"], 1):
+        console.print(f"\nNext step {number}: {step['title']}. {step['reason']}")
+        for command in step["commands"]:
+            # A command that was wrapped could not be pasted.
+            console.print(f"  {command}", soft_wrap=True)

@@ -15,7 +15,7 @@ from meetsafe.models.model import Model
 from meetsafe.support.storage import check_replaceable
 
 FITTED, ATTACKED, PICTURED = 3000, 120, 8
-PURSUED, PURSUIT_STEPS, AUDITED = 40, 40, 20
+PURSUED, PURSUIT_STEPS = 40, 40
 ALARM_RATE = 0.05
 ATTACKS = {"FGSM": ("fgsm", "16/255"), "PGD": ("pgd", "8/255"), "DDN": ("ddn", None)}
 AUDITED_EPS = "16/255"
@@ -63,7 +63,7 @@ def run(folder: Path) -> Iterator[str]:
         yield f"   {title:<31} wrong and accepted on {_share(result.success)}"
 
     yield "5. Auditing the guard with the sentinel, with quick effort."
-    report = audit(hardened, images, labels, eps=AUDITED_EPS, effort="quick", count=AUDITED)
+    report = audit(hardened, images, labels, eps=AUDITED_EPS, effort="quick")
     report.save(folder / "report.html")
-    yield from (f"   {line}" for line in report.to_dict()["verdict"])
+    yield from (f"   {line}" for line in repr(report).splitlines())
     yield f"Open {folder / 'report.html'} and {folder / 'verdicts.png'}"
