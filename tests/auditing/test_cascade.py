@@ -8,6 +8,8 @@ import meetsafe
 from meetsafe.auditing import audit as auditing
 from meetsafe.auditing import stopping, trials
 from meetsafe.auditing.outcomes import TrialRunner
+from meetsafe.data.sources import single_source
+from meetsafe.guard import fitting
 from meetsafe.guard.core import judge_of
 
 NET, IMAGES = linear_net((1, 8, 8), 3), smooth_images(800, 1, (8, 8))
@@ -138,6 +140,13 @@ def test_the_attackers_guard_shares_no_images_and_has_no_robust_sentinel(cells, 
     assert summary["sentinel_alone"]["no_right_answer"]["value"] == pytest.approx(0.1, abs=0.03)
 
 
+def test_the_attackers_guard_keeps_every_signal(monkeypatch):
+    judge = judge_of(fit(NET, CLEAN[:100], backbone=linear_net((1, 8, 8), 16, seed=1)))
+    monkeypatch.delattr(fitting, "attacked_values")
+    images = judge.scorer.classifier.images(single_source(UNSEEN[:100], 1))
+    assert auditing.fit_own_copy(judge, images, exact=False).scorer.names == judge.scorer.names
+
+
 def test_with_harmless_classes_only_the_others_are_attacked_and_toward_them(cells):
     guard = fit(NET, CLEAN, detector="squeezing", class_names=["ok", "b", "c"], harmless=["ok"])
     labels = LABELS.clone()
@@ -159,6 +168,7 @@ def test_a_model_with_no_gradients_is_attacked_by_square_and_transfer(cells):
     summary = audit(guard, eps="24/255", count=32, transfer_from=NET)
     rows = {row["name"]: row for row in summary["attacks"]}
     assert not any(trial.attack.needs_gradients for trial, *_ in cells)
+    assert not any(getattr(trial.attack, "gradients", False) for trial, *_ in cells)
     assert min(rows[name]["success"]["value"] for name in ("square", "transfer")) > 0.5
     assert "only by Square's random search and by transfer" in " ".join(summary["verdict"])
     assert "could not be run" in meetsafe.Report(summary).to_html()

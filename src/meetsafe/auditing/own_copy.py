@@ -11,7 +11,7 @@ from meetsafe.sentinels.base import Sentinel
 
 # The attacker's guard flags this share of clean images, or twice the real guard's if that is more.
 # What passes so strict a guard has some margin to spare on the real one.
-STRICT_RATE, STRICTEST_RATE = 0.3, 0.9
+STRICT_RATE, STRICTEST_RATE = 0.15, 0.9
 FEWEST_IMAGES, MOST_SMALL_IMAGES, MOST_LARGE_IMAGES = 48, 400, 120
 
 
@@ -19,7 +19,8 @@ def fit_own_copy(judge: Judge, images: ImageSet, *, exact: bool) -> Judge:
     """Fit a guard with the same detector and backbone, from another seed.
 
     It gets none of the real guard's fitted values and no key. It has no robust sentinel either,
-    since those weights are the user's own.
+    since those weights are the user's own. It keeps every signal, because an attack that ignores
+    one of the real guard's signals is caught by it.
     """
     real = judge.scorer
     public = [each for each in real.sentinels if each not in real.robust_sentinels]
@@ -29,4 +30,4 @@ def fit_own_copy(judge: Judge, images: ImageSet, *, exact: bool) -> Judge:
         [Sentinel.rebuild(each.describe(), classifier=each.classifier) for each in public],
     )
     rate = min(STRICTEST_RATE, max(STRICT_RATE, 2 * real.calibration.rate))
-    return fit_guard(scorer, images, judge.name, rate, exact=exact)
+    return fit_guard(scorer, images, judge.name, rate, exact=exact, keep_all=True)

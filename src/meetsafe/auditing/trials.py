@@ -221,6 +221,10 @@ class Plan:
         """Return the steps of a search that decides nothing. Large images need fewer."""
         return self.effort.scaled(usual if is_small(self.geometry) else usual / 2)
 
+    def _part(self, share: float) -> int:
+        """Return the sample of a dear attack. On large images it is this share of the usual one."""
+        return self.sample if is_small(self.geometry) else int(share * self.sample)
+
     def _on_guard(self, steps: int) -> Attack:
         """Return a gradient search on the guard. A robust sentinel lets most images be spared."""
         return Adaptive(steps, queries=0) if self.scorer.robust_sentinels else HingeSearch(steps)
@@ -247,7 +251,9 @@ class Plan:
                 f"{name} ({text})", cheap[name], sample=EVERY_IMAGE, after=name, channel=channel
             )
         if self.copied:
-            search = HingeSearch(self.effort.scaled(30)) if self.gradients else cheap[SQUARE]
+            # A robust sentinel catches most of these however well they pass the other alarms.
+            steps = self.effort.scaled(50 if self.scorer.robust_sentinels else 100)
+            search = HingeSearch(steps) if self.gradients else cheap[SQUARE]
             yield deciding(ON_COPY, search, sample=self.sample, attacker=OWN_COPY)
         if self.keyed:
             yield deciding(KEY_UNKNOWN, self.adaptive, sample=self.sample, attacker=KEYLESS)
@@ -272,7 +278,7 @@ class Plan:
         gradients = replace(self.adaptive, queries=0)
         yield check(GRADIENTS_ONLY, gradients, self.budget, retests=True)
         yield check(MORE_BUDGET, self._on_guard(self._steps(100)), self._at(2 * eps))
-        yield check(MORE_STEPS, self._on_guard(4 * steps), self.budget)
+        yield check(MORE_STEPS, self._on_guard(4 * steps), self.budget, sample=self._part(2 / 3))
         scale = 1 if self.budget.norm == "linf" else math.sqrt(math.prod(self.geometry.shape))
         huge = self._at(max(2 * eps, OVERWHELMING * scale))
         # At this budget a random start alone fools many images, and would hide useless gradients.
@@ -284,7 +290,7 @@ class Plan:
         steps, usual = self._steps, self.effort.scaled(20)
         floats = replace(self.budget, quantised=False)
         row = partial(Trial, budget=self.budget, sample=self.sample)
-        dear = partial(row, sample=self.sample if is_small(self.geometry) else self.sample // 3)
+        dear = partial(row, sample=self._part(1 / 3))
         cw = replace(self.effort.cw, steps=steps(50))
         yield row("diverse", Diverse(usual))
         yield row("smooth", Smooth(usual))
@@ -303,7 +309,7 @@ class Plan:
         yield dear("adaptive (float)", search, budget=floats, attacker=INFORMED, after=ADAPTIVE)
 
     def _curve(self) -> Iterator[Trial]:
-        point, previous = partial(Trial, sample=self.sample, role="curve"), None
+        point, previous = partial(Trial, sample=self._part(2 / 3), role="curve"), None
         for smaller in dict.fromkeys(self._at(share * self.budget.eps) for share in CURVE_SHARES):
             if smaller.eps * LEVELS > 0.99:
                 yield point(f"pgd at {smaller}", Pgd(self._steps(20)), smaller)

@@ -32,8 +32,12 @@ def fit_guard(
     labels: Labels | None = None,
     *,
     exact: bool = False,
+    keep_all: bool = False,
 ) -> Judge:
-    """Fit and calibrate a new scorer. Labels only check that model and images belong together."""
+    """Fit and calibrate a new scorer. Labels only check that model and images belong together.
+
+    With `keep_all`, no attacks are tried, so no part is dropped.
+    """
     classifier, detector = scorer.classifier, scorer.detector
     distinct = unseen_by(UniqueImages.of(images, classifier.seed), scorer.classifiers)
     fast, findings = judging_execution(scorer, exact=exact), dict[str, Any]()
@@ -51,7 +55,7 @@ def fit_guard(
         fast = judging_execution(scorer, exact=exact)
     counted = np.isin(for_head.rows, distinct.images.rows[counted])
     if scorer.sentinels:
-        scorer = _with_sentinels(scorer, fast, for_head, counted, rate, findings, exact)
+        scorer = _with_sentinels(scorer, fast, for_head, counted, rate, findings, exact, keep_all)
     else:
         for_head = for_head[counted]
         values = scorer.measure_all(for_head, fast, "Fitting the score")
@@ -70,6 +74,7 @@ def _with_sentinels(
     rate: float,
     findings: dict[str, Any],
     exact: bool,
+    keep_all: bool,
 ) -> Scorer:
     """Fit the sentinels and the head, and return the parts that help, each with its share.
 
@@ -79,7 +84,7 @@ def _with_sentinels(
     own, logits = alone.measure_with_logits(images, fast, "Fitting the score")
     values = torch.cat([own, *(each.fit(images, logits, fast) for each in scorer.sentinels)], 1)
     victims = np.flatnonzero(~counted if scorer.harmless else counted)
-    attacked = attacked_values(scorer, images, victims, fast, exact=exact)
+    attacked = {} if keep_all else attacked_values(scorer, images, victims, fast, exact=exact)
     images, values = images[counted], values[torch.from_numpy(counted)]
     clean = _fit_head(scorer, fast, images, values)
     kept, shares = chosen_parts(scorer, clean, list(attacked.values()), rate)
