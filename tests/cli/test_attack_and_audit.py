@@ -24,6 +24,19 @@ def entries_in(output):
     return json.loads((output / "manifest.json").read_text())["images"]
 
 
+def test_only_the_other_images_are_attacked_toward_a_harmless_class(
+    command, model_name, folder, correct
+):
+    output, labels = folder.parent / "out", correct[1][:6].tolist()
+    options = "--eps", "60/255", "--harmless", labels[0]
+    result = command("attack", model_name, folder, "-o", output, *options)
+    others = 6 - labels.count(labels[0])
+    assert f"{others} of {others} saved images get a harmless label" in result.output
+    for entry in entries_in(output):
+        assert entry["label"] == labels[0]
+        assert entry["success"] == (entry["true_label"] != labels[0]) == (entry["distance"] > 0)
+
+
 @pytest.mark.parametrize("method", ["fgsm", "adaptive"])
 def test_scan_reads_attacked_files_back_to_the_same_verdicts(
     command, model_name, guard_file, folder, method

@@ -61,6 +61,14 @@ def test_every_attack(gpu, method):
     assert (found.images.cpu() - expected.images).abs().mean() < 1 / 255
 
 
+def test_the_adaptive_attack_on_a_sentinel_toward_harmless_classes(gpu):
+    guard = fit(net_on(gpu), CLEAN[:60].to(gpu.device), sentinel=net_on(gpu))
+    options = {"eps": 0.5, "harmless": [1, 2], "steps": 2, "queries": 2}
+    result = meetsafe.attack(guard, FEW.to(gpu.device), [0, 3, 1], "adaptive", **options)
+    assert result.images.device == gpu.device
+    assert torch.equal(result.images[2].cpu(), FEW[2])
+
+
 @pytest.mark.parametrize("channel", ["jpeg:75", "resize:1", "size:16"])
 def test_channels_and_targets(gpu, channel):
     target = torch.tensor(1).to(gpu.device)
