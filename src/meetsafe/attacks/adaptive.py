@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +29,7 @@ from meetsafe.attacks.schedule import (
     PartFirst,
     RandomSearch,
     Stage,
+    Start,
     State,
     drop_unreachable,
     try_fainter_copies,
@@ -66,12 +68,19 @@ _PAST_THE_DETECTOR: Schedule = (
 )
 GUARD: Schedule = (PartFirst("model", BARE_MODEL, _PAST_THE_DETECTOR),)
 
-# `HoldingStepper` takes the robust sentinels' gradient itself, so this rule leaves them out.
-_FRAGILE = Hinge(1, -1)
-_HOLD, _HOLD_FINELY = (partial(HoldingStepper, step_size=share) for share in (0.1, 0.03))
-_QUICKLY: Schedule = (Descent(_FRAGILE, _HOLD, "hint", effort=0.5, fewest_steps=10),)
+
+def _holding(step_size: float, effort: float, start: Start = "hint", **options: Any) -> Descent:
+    # `HoldingStepper` takes the robust sentinels' gradient itself, so the rule leaves them out.
+    stepper = partial(HoldingStepper, step_size=step_size)
+    return Descent(Hinge(1, -1), stepper, start, effort, fewest_steps=10, **options)
+
+
+# Large steps move other networks soonest, but only small ones keep the noise signal quiet.
+_QUICKLY: Schedule = (_holding(0.3, effort=0.15), _holding(0.07, effort=0.5))
 _THOROUGHLY: Schedule = (
-    Descent(_FRAGILE, _HOLD_FINELY, "hint"),
+    _holding(1.0, effort=1),
+    Descent(Hinge(1, 40), COARSE, "hint", effort=0.5),
+    _holding(0.03, effort=0.5),
     Descent(SkipFlatRegions(Hinge(1, 3), 0.4), AutoStepper, "clean", effort=0.5),
     Descent(SkipFlatRegions(Hinge(1, 3), 0.6), COARSE, "clean", effort=0.5),
     Descent(SkipFlatRegions(Hinge(1, 10), 0.3), USUAL, effort=0.5),
@@ -82,7 +91,7 @@ GUARD_WITH_ROBUST_SENTINEL: Schedule = (
     PartFirst("sentinel", [RandomSearch(give_up=True)], (try_hint, *_QUICKLY, *_THOROUGHLY)),
     drop_unreachable,
     Descent(Hinge(1, 10), USUAL, effort=0.5),
-    Descent(_FRAGILE, partial(HoldingStepper, step_size=0.02), effort=0.5, precision="full"),
+    _holding(0.1, effort=0.5, start="nearest", precision="full"),
     RandomSearch(refine=True, give_up=True),
 )
 
@@ -103,11 +112,11 @@ class Adaptive(Attack):
 
     Each search lowers a hinge loss, `(0.1 - margin)+ + weight * sum((alarm + 0.05)+)`, over the
     model's logit margin and all of the guard's alarms. The schedule first beats the bare model, or
-    a robust sentinel if there is one, and then takes on the whole guard wherever that worked. It
-    follows the advice of [Tramèr et al. (2020)](https://arxiv.org/abs/2002.08347).
+    the robust sentinels if there are any, and then takes on the whole guard wherever that worked.
+    It follows the advice of [Tramèr et al. (2020)](https://arxiv.org/abs/2002.08347).
 
     Attributes:
-        steps: The length of each gradient search.
+        steps: The usual length of a gradient search. The others are in proportion to it.
         queries: The length of each random search, which is the Square attack.
         targets: How many of the likeliest wrong classes get searches of their own.
         gradients: If false, only the random searches run.

@@ -66,8 +66,8 @@ class Round:
 RANDOM_START = Round(0.06, 4, 1.0)
 ROUNDS = (
     Round(0.03, 3, 1.0),
-    Round(0.1, 5, 1.0, within=0.5),
-    Round(0.3, 5, 1.0, within=0.15),
+    Round(0.1, 5, 1.0, within=1.0),
+    Round(0.3, 5, 1.0, within=0.2),
     Round(1.0, 5, 1.0, within=0.05),
     Round(0.2, 5, 0.1, within=0.01, full_precision=True),
 )
