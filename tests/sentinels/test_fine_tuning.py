@@ -98,7 +98,7 @@ def test_fine_tuning_resumes_to_the_same_weights(transformer, tmp_path, monkeypa
 def test_photos_get_a_backbone_at_the_size_that_the_time_allows(
     transformer, tmp_path, monkeypatch, speed, side
 ):
-    """48 images should be seen 720 times. 28 seconds allow 820 at 112 pixels, and 630 at 128."""
+    """28 seconds allow 820 images at 112 pixels and 630 at 128, where 590 and 770 are wanted."""
     monkeypatch.setattr(from_backbone, "TO_HARDEN", [transformer])
     monkeypatch.setattr(from_backbone.Plan, "_speed", lambda *_: speed)
     now = time.monotonic()

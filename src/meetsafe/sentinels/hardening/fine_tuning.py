@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from meetsafe.data.geometry import Geometry
 from meetsafe.models.classifier.tuning import has_bfloat16, unfuse_attention
 from meetsafe.models.fine_tuned import FineTuned
 from meetsafe.ops.warps import zoomed
 from meetsafe.sentinels.hardening.trainer import Lesson, SentinelTrainer
 from meetsafe.team import Team
 
-BATCH_SIZE = 32
+# Images with a side under this are shifted but not zoomed, which would blur them too much.
+SMALL_SIDE = 64
 # Transformers need a far lower learning rate than convolutional networks.
 TRANSFORMER_RATE, CONVOLUTION_RATE, HEAD_RATE = 5e-5, 3e-4, 2e-4
 # The weights that embed patches are tiny, and the full rate would wreck them.
@@ -23,6 +25,11 @@ WARMUP, DECAY = 0.08, 0.7
 ANCHORING = 5.0
 # The smallest crop that is enlarged to a whole image, as a share of its side.
 SMALLEST_CROP = 0.6
+
+
+def batch_size(geometry: Geometry) -> int:
+    """Small images come in larger batches, or updating the weights would take much of the time."""
+    return 32 if min(geometry.shape[1:]) >= SMALL_SIDE else 64
 
 
 def working_copy(network: FineTuned) -> FineTuned:
@@ -84,7 +91,9 @@ class BackboneTrainer(SentinelTrainer):
         return min(0.05 + done / WARMUP, 1.0, (1 - done) / DECAY)
 
     def inputs(self, images: Tensor, rows: Tensor, done: float) -> tuple[Tensor, Tensor]:
-        attacked, targets = super().inputs(zoomed(images, SMALLEST_CROP), rows, done)
+        if min(images.shape[2:]) >= SMALL_SIDE:
+            images = zoomed(images, SMALLEST_CROP)
+        attacked, targets = super().inputs(images, rows, done)
         return attacked, torch.cat([targets, self.features[rows]], 1)
 
     def _take_gradients(self, *_: Any) -> None:

@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from meetsafe.data.geometry import Geometry
 from meetsafe.data.images import ImageSet
 from meetsafe.models.architectures import Blueprint
-from meetsafe.models.backbones import AUTO, TO_HARDEN, pretrained
+from meetsafe.models.backbones import AUTO, TO_HARDEN, is_photo, pretrained
 from meetsafe.models.fine_tuned import PREFIX, FineTuned, headless
 from meetsafe.models.model import Model
-from meetsafe.sentinels.hardening.fine_tuning import BATCH_SIZE, BackboneTrainer, working_copy
+from meetsafe.sentinels.hardening.fine_tuning import BackboneTrainer, batch_size, working_copy
 from meetsafe.sentinels.hardening.job import Hardening
 from meetsafe.sentinels.hardening.soft_labels import as_targets
 from meetsafe.sentinels.hardening.trainer import Lesson
@@ -24,16 +24,16 @@ from meetsafe.support.feedback import first_line, progress
 from meetsafe.team import ALONE, Team
 
 # Input sizes are counted in patches a side. A network with no patches is given some of this size.
-GRIDS, USUAL_PATCH = (6, 7, 8, 10, 12, 16), 16
-# The features that training keeps to are taken at this size or more, where they are better.
-FEATURE_GRID = 10
-# A larger input or backbone pays only if there is time to show it this many images, or each image
-# this many times.
-ENOUGH_IMAGES, ENOUGH_EPOCHS = 50_000, 15
+PHOTO_GRIDS, SMALL_GRIDS, USUAL_PATCH = (6, 7, 8, 9, 10, 12, 14, 16), (4, 5, 6, 8), 16
+# The features that training keeps to are taken with this many more patches, where they are better.
+EXTRA_PATCHES = 3
+# The smallest input wants this many training images, or each image this many times. A larger one
+# wants more, in proportion to its pixels.
+ENOUGH_IMAGES, ENOUGH_EPOCHS = 120_000, 9
 # A larger backbone is taken only if the smaller could afford its largest size this many times over.
 STEP_UP = 2
 # Images that could not be shown this often are not worth labelling.
-FEWEST_EPOCHS = 3
+FEWEST_EPOCHS, FEWEST_IMAGES = 3, 320
 # Beyond this many epochs a network only memorises, so spare time goes into a longer attack.
 MOST_EPOCHS, MOST_STEPS = 40, 4
 HEAD_IMAGES, HEAD_PENALTY = 4000, 2e-4
@@ -57,18 +57,20 @@ class Plan:
             backbone = _timm_model(str(name), device)
             sizes = [job.size] if job.size else _sizes(backbone, images.geometry)
             timed = cls(backbone, sizes[0], 0)
-            speed = team.size * timed._speed(lesson, images.geometry.channels)
+            speed = team.size * timed._speed(lesson, images.geometry)
             seconds = lesson.deadline - time.monotonic()
             pixels = team.gather(speed * seconds * math.prod(timed.size))[0]
             plans = [cls(backbone, size, pixels / math.prod(size)) for size in sizes]
+            wanted = [enough * math.prod(size) / math.prod(sizes[0]) for size in sizes]
             # The larger backbone is a second download and slows the guard, so it needs a GPU.
-            if device.type == "cpu" or plans[-1].affordable < STEP_UP * enough:
+            if device.type == "cpu" or plans[-1].affordable < STEP_UP * wanted[-1]:
                 break
-        return [plans[0], *(plan for plan in plans if plan.affordable >= enough)][-1]
+        paid = (plan for plan, least in zip(plans, wanted, strict=True) if plan.affordable >= least)
+        return [plans[0], *paid][-1]
 
     @property
     def most_images(self) -> int:
-        return max(10 * BATCH_SIZE, int(self.affordable / FEWEST_EPOCHS))
+        return max(FEWEST_IMAGES, int(self.affordable / FEWEST_EPOCHS))
 
     def attack_steps(self, images: int) -> int:
         """Return how long an attack the time allows. A step costs 2 passes, and learning 3."""
@@ -95,8 +97,8 @@ class Plan:
     @torch.no_grad()
     def features(self, images: ImageSet, team: Team) -> Tensor:
         """Return what the backbone makes of each image."""
-        size = max(self.size, _size(self.backbone, images.geometry, FEATURE_GRID))
-        larger: Any = replace(self, size=size).model(images.geometry.channels, 1).module
+        height, width = (side + EXTRA_PATCHES * _patch(self.backbone) for side in self.size)
+        larger: Any = replace(self, size=(height, width)).model(images.geometry.channels, 1).module
         network, parts, found = working_copy(larger), images.split(), []
 
         def of(part: ImageSet) -> Tensor:
@@ -108,13 +110,13 @@ class Plan:
                 advance(len(found[-1]))
         return torch.cat(found)
 
-    def _speed(self, lesson: Lesson, channels: int) -> float:
-        network: Any = self.model(channels, lesson.classes).module
+    def _speed(self, lesson: Lesson, geometry: Geometry) -> float:
+        network: Any = self.model(geometry.channels, lesson.classes).module
         device, features = network.mean.device, torch.randn(2, network.head.in_features)
         blank = replace(lesson, labels=torch.ones(2, 1, 2), features=features)
         blank = replace(blank, adversary=replace(lesson.adversary, harmless=()))
-        images = torch.rand(BATCH_SIZE, channels, *self.size, device=device)
-        rows = torch.arange(BATCH_SIZE, device=device) % 2
+        images = torch.rand(batch_size(geometry), geometry.channels, *self.size, device=device)
+        rows = torch.arange(len(images), device=device) % 2
         return BackboneTrainer(network, blank, ALONE).images_a_second(images, rows)
 
 
@@ -147,15 +149,17 @@ def _timm_model(name: str, device: torch.device) -> Model:
     return model
 
 
-def _size(backbone: Model, geometry: Geometry, grid: int) -> tuple[int, int]:
-    """Return a size of about `grid` patches a side, in the images' own proportions."""
-    embedding = getattr(backbone.module, "patch_embed", None)
-    patch = max(getattr(embedding, "patch_size", [USUAL_PATCH]))
-    patch, stretch = patch if patch >= 8 else USUAL_PATCH, (geometry.height / geometry.width) ** 0.5
-    return patch * max(1, round(grid * stretch)), patch * max(1, round(grid / stretch))
+def _patch(backbone: Model) -> int:
+    """Return the side of the backbone's patches, unless it has none or pools them further."""
+    side = max(getattr(getattr(backbone.module, "patch_embed", None), "patch_size", [0]))
+    return int(side) if side >= USUAL_PATCH / 2 else USUAL_PATCH
 
 
 def _sizes(backbone: Model, geometry: Geometry) -> list[tuple[int, int]]:
-    """List the sizes worth trying. Enlarging the images beyond the first adds nothing."""
-    first, *others = (_size(backbone, geometry, grid) for grid in GRIDS)
-    return [first, *(size for size in others if size[0] <= geometry.height)]
+    """List the sizes worth trying, in the images' own proportions. No photo is enlarged."""
+    patch, stretch = _patch(backbone), math.sqrt(geometry.height / geometry.width)
+    first, *others = (
+        (patch * max(1, round(grid * stretch)), patch * max(1, round(grid / stretch)))
+        for grid in (PHOTO_GRIDS if is_photo(geometry) else SMALL_GRIDS)
+    )
+    return [first, *(s for s in others if s[0] <= geometry.height or not is_photo(geometry))]

@@ -14,7 +14,7 @@ from meetsafe.training.regimes import Loss
 from meetsafe.training.start import untrained
 
 ARCHITECTURE = "sentinel"
-BATCH_SIZE, SHIFT = 128, 2
+BATCH_SIZE = 128
 MUON_RATE, ADAM_RATE, WARMUP = 0.03, 0.008, 0.05
 WIDTHS = (0.25, 0.375, 0.5, 0.75, 1.0, 1.5)
 # A wider network pays only if there is time to show it this many images.

@@ -32,7 +32,7 @@ from meetsafe.training.examples import Examples
 from meetsafe.training.loop import run_training
 from meetsafe.training.start import first_checkpoint, untrained
 
-FEWEST_IMAGES = 50
+FEWEST_IMAGES, SHIFT = 50, 2
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
 # Shares of the time: the most that labelling may take, and what is kept for the closing test.
 LABELLING, TESTING, MOST_TESTING_SECONDS = 0.25, 0.06, 60
@@ -148,9 +148,8 @@ def _examples(images: ImageSet, count: int, geometry: Geometry, teacher: Classif
 
 
 def _batches(examples: Examples, job: Hardening, flip: bool) -> Batches:
-    if job.backbone:  # Its trainer makes its own crops.
-        return Batches(examples, fine_tuning.BATCH_SIZE, flip, 0, job.seed)
-    return Batches(examples, from_nothing.BATCH_SIZE, flip, from_nothing.SHIFT, job.seed)
+    size = fine_tuning.batch_size(examples.geometry) if job.backbone else from_nothing.BATCH_SIZE
+    return Batches(examples, size, flip, SHIFT, job.seed)
 
 
 def _trainer(network: nn.Module, lesson: Lesson, team: Team) -> SentinelTrainer:
