@@ -172,3 +172,12 @@ def test_a_model_with_no_gradients_is_attacked_by_square_and_transfer(cells):
     assert min(rows[name]["success"]["value"] for name in ("square", "transfer")) > 0.5
     assert "only by Square's random search and by transfer" in " ".join(summary["verdict"])
     assert "could not be run" in meetsafe.Report(summary).to_html()
+
+
+def test_a_photo_model_with_no_gradients_gets_a_public_model_to_transfer_from(monkeypatch):
+    photos, net = smooth_images(60, size=(96, 96)), linear_net((3, 96, 96), 3)
+    monkeypatch.setattr(auditing, "CONVOLUTIONAL", net)
+    guard = fit(Wrapped(net, torch.Tensor.detach), photos[:50], detector="squeezing")
+    report = meetsafe.audit(guard, photos[50:], eps=EPS, effort=0.02, count=4)
+    rows = {row["name"]: row for row in report.to_dict()["attacks"]}
+    assert rows["transfer"]["success"]["value"] > 0.5

@@ -94,11 +94,11 @@ def test_fine_tuning_resumes_to_the_same_weights(transformer, tmp_path, monkeypa
         meetsafe.harden(Hue(), path=tmp_path / "whole", **job | {"harmless": 1})
 
 
-@pytest.mark.parametrize(("speed", "side"), [(0.1, 96), (40, 112), (1e6, 128)])
+@pytest.mark.parametrize(("speed", "side"), [(0.1, 96), (18, 112), (1e6, 128)])
 def test_photos_get_a_backbone_at_the_size_that_the_time_allows(
     transformer, tmp_path, monkeypatch, speed, side
 ):
-    """28 seconds allow 820 images at 112 pixels and 630 at 128, where 590 and 770 are wanted."""
+    """28 seconds allow 370 images at 112 pixels and 285 at 128, where 260 and 340 are wanted."""
     monkeypatch.setattr(from_backbone, "TO_HARDEN", [transformer])
     monkeypatch.setattr(from_backbone.Plan, "_speed", lambda *_: speed)
     now = time.monotonic()

@@ -25,7 +25,10 @@ from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.images import ImageSet
 from meetsafe.guard.judge import Judge
 from meetsafe.guard.objective import Guarded
+from meetsafe.guard.scorer import Scorer
+from meetsafe.models.backbones import CONVOLUTIONAL, is_photo
 from meetsafe.models.classifier import Execution
+from meetsafe.models.model import Model
 from meetsafe.models.names import ModelLike
 from meetsafe.support.feedback import warn
 from meetsafe.support.storage import PathLike, tensor_digest
@@ -84,6 +87,15 @@ def _own_copy(judge: Judge, images: ImageSet, exact: bool) -> Judge | None:
         return None
 
 
+def _transfer_source(scorer: Scorer, given: ModelLike | None) -> Model | None:
+    """Return the model to transfer from. Without gradients, a public one stands in on photos."""
+    victim = scorer.classifier
+    # A public model has other classes, so it cannot aim at the harmless ones.
+    if given is None and not victim.has_gradients and not scorer.harmless:
+        given = CONVOLUTIONAL if is_photo(victim.geometry) else None
+    return None if given is None else loaded_source(given, victim).model
+
+
 def run_audit(
     judge: Judge,
     images: ImageSet,
@@ -109,9 +121,7 @@ def run_audit(
     budget, clock, classifier = settings.budget, settings.clock, scorer.classifier
     execution = Execution.for_search(guarded.layers, exact=settings.exact)
     certifier = certifier_for(scorer, budget) if settings.certify else None
-    source = None
-    if settings.transfer_from is not None:
-        source = loaded_source(settings.transfer_from, classifier).model
+    source = _transfer_source(scorer, settings.transfer_from)
     distinct = selection.unseen(judge, images, settings.seed)
     run = Run(work_dir, _identity(judge, distinct, labels, settings), settings.seed, team)
 

@@ -37,12 +37,12 @@ def attacked_sets(
     classifier: Classifier, clean: Tensor, harmless: tuple[int, ...], *, exact: bool
 ) -> Iterator[tuple[str, AttackResult]]:
     """Yield the name and the result of each attack that fools the model on some of the images."""
+    if not classifier.has_gradients:
+        return
     generator, clean = torch.Generator().manual_seed(classifier.seed), clean.to(classifier.device)
     goal = Goal(classifier(clean).argmax(1), allowed=harmless)
     execution = Execution.for_search(exact=exact)
     task = Task(Unguarded(classifier), clean, goal, Budget("l2"), generator, execution)
-    if not _has_gradients(task):
-        return
     with progress("Trying attacks", len(ATTACKS)) as advance:
         for name, (attack, budgets) in ATTACKS.items():
             needs_jpeg = isinstance(attack, Through) and isinstance(attack.channel, Jpeg)
@@ -54,19 +54,6 @@ def attacked_sets(
                         result,
                     )
             advance(1)
-
-
-def _has_gradients(task: Task) -> bool:
-    """Whether a gradient can be taken at one image. A model need not allow that to be guarded."""
-    one = task[:1].exact()
-    try:
-        one.ascent(one.clean.clone())
-    except RuntimeError as error:
-        # On a CPU, PyTorch reports a lack of memory as a plain RuntimeError.
-        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
-            raise
-        return False
-    return True
 
 
 def _first_that_works(attack: Attack, task: Task, budgets: Sequence[int]) -> AttackResult:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from meetsafe.ops.devices import constant
+
 # `supports` subtracts this share of a logit's distance above the mean of this many top logits.
 DISCOUNT, TOP_LOGITS = 0.3, 10
 
@@ -22,7 +24,7 @@ def agreement(scores: Tensor, classes: Tensor) -> float:
 
 def is_among(labels: Tensor, classes: Sequence[int]) -> Tensor:
     """Return whether each label is one of these classes. ONNX has no `torch.isin`."""
-    return (labels[..., None] == labels.new_tensor(classes)).any(-1)
+    return (labels[..., None] == constant(labels, tuple(classes))).any(-1)
 
 
 def merged(

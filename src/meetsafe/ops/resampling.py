@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meetsafe.ops.devices import constant
+from meetsafe.ops.devices import cached_constant, constant
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -18,6 +18,7 @@ def resampled(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
     return images.expand(-1, *shape)
 
 
-def shrinking(like: Tensor, side: int, new_side: int) -> Tensor:
-    """Return the matrix by which `resampled` changes one side, on the device of `like`."""
-    return resampled(torch.eye(side)[None, None], (1, new_side, side))[0, 0].to(like)
+@cached_constant
+def shrinking(side: int, new_side: int) -> Tensor:
+    """Return the matrix by which `resampled` changes one side."""
+    return resampled(torch.eye(side)[None, None], (1, new_side, side))[0, 0]

@@ -19,11 +19,11 @@ class Limits:
 
     body: int = 32 * MEBIBYTE
     images: int = 64
-    pixels: int = 52_000_000
+    pixels: int = 110_000_000
     queue: int = 256
     trials: int = 200
 
     @property
     def total_pixels(self) -> int:
         """The most pixels in a request."""
-        return 8 * self.pixels
+        return 4 * self.pixels

@@ -29,7 +29,7 @@ PHOTO_GRIDS, SMALL_GRIDS, USUAL_PATCH = (6, 7, 8, 9, 10, 12, 14, 16), (4, 5, 6, 
 EXTRA_PATCHES = 3
 # The smallest input wants this many training images, or each image this many times. A larger one
 # wants more, in proportion to its pixels.
-ENOUGH_IMAGES, ENOUGH_EPOCHS = 120_000, 9
+ENOUGH_IMAGES, ENOUGH_EPOCHS = 120_000, 4
 # A larger backbone is taken only if the smaller could afford its largest size this many times over.
 STEP_UP = 2
 # Images that could not be shown this often are not worth labelling.
