@@ -35,7 +35,7 @@ TINY_TIMM = "test_resnet"
 FOLDERS = ("clean", "photos", "train", "unseen", "uploads", "images", "held-out", "new-camera")
 LESS_EFFORT = {
     "attack": "--steps 3",
-    "harden": "--epochs 1 --width 0.125",
+    "harden": "--epochs 1 --width 0.125 --time 1s",
     "train": "--epochs 1",
     # The two papers have tests of their own.
     "reproduce": "--help",

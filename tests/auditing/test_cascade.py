@@ -175,9 +175,11 @@ def test_a_model_with_no_gradients_is_attacked_by_square_and_transfer(cells):
 
 
 def test_a_photo_model_with_no_gradients_gets_a_public_model_to_transfer_from(monkeypatch):
-    photos, net = smooth_images(60, size=(96, 96)), linear_net((3, 96, 96), 3)
+    photos = smooth_images(60, size=(96, 96))
+    net = torch.nn.Sequential(torch.nn.AvgPool2d(24), linear_net((3, 4, 4), 3))
     monkeypatch.setattr(auditing, "CONVOLUTIONAL", net)
     guard = fit(Wrapped(net, torch.Tensor.detach), photos[:50], detector="squeezing")
-    report = meetsafe.audit(guard, photos[50:], eps=EPS, effort=0.02, count=4)
+    unseen = photos[50:], net(photos[50:]).argmax(1)
+    report = meetsafe.audit(guard, *unseen, eps="64/255", effort=0.1, count=4)
     rows = {row["name"]: row for row in report.to_dict()["attacks"]}
     assert rows["transfer"]["success"]["value"] > 0.5

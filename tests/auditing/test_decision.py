@@ -100,14 +100,14 @@ def test_a_limit_passes_only_when_it_is_shown(count, total, changes, result):
 
 
 def test_the_sentinel_alone_is_advised_only_if_it_answers_as_many_clean_images():
-    def advised(lost):
-        alone = {"evasion": rate_of(10, 100), "guard_evasion": rate_of(30, 100)}
+    def advised(lost, evaded=10):
+        alone = {"evasion": rate_of(evaded, 100), "guard_evasion": rate_of(30, 100)}
         alone["no_right_answer"] = rate_of(lost, 100)
         clean = {"no_right_answer": rate_of(12, 100)}
         return list(steps_of(report_with(30, 100, sentinel_alone=alone, clean=clean)))
 
     assert advised(12) == ["harden_longer", "sentinel_alone"]
-    assert advised(13) == ["harden_longer"]
+    assert advised(13) == advised(12, evaded=29) == ["harden_longer"]
     assert steps_of(report_with(0, 100)) == {}
     assert list(steps_of(report_with(99, 100, guard={"sentinel": False}))) == ["harden"]
 

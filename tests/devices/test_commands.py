@@ -81,7 +81,8 @@ def test_serve(gpu, run, guard, guard_file, model_name, fresh, tmp_path, monkeyp
 
 
 def test_the_demo(cuda, run, fashion, tmp_path, monkeypatch):
-    sizes = {"FITTED": 100, "ATTACKED": 8, "PURSUED": 1, "PURSUIT_STEPS": 1, "AUDITED": 1}
+    sizes = {"FITTED": 100, "ATTACKED": 8, "PURSUED": 1, "PURSUIT_STEPS": 1}
+    monkeypatch.setitem(EFFORTS, "quick", Effort(1, 0.05))
     for name, size in sizes.items():
         monkeypatch.setattr(demo, name, size)
     monkeypatch.setattr(demo, "fashion_mnist", lambda: [part[:130] for part in fashion])

@@ -36,7 +36,7 @@ def test_shares_are_equal_where_every_alarm_catches_everything():
 
 
 def test_a_robust_sentinel_gets_most_only_if_that_costs_little():
-    assert search([[2, 3]], robust=[1]).best([0])[1] == 0.83
+    assert search([[2, 3]], robust=[1]).best([0])[1] == 0.93
     assert search([[2, 0]], robust=[1]).best([0])[1] <= 0.1
 
 

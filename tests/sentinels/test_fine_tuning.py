@@ -71,7 +71,7 @@ def test_a_fine_tuned_backbone_guards_without_its_download(tmp_path, name, side)
 
 
 def test_fine_tuning_resumes_to_the_same_weights(transformer, tmp_path, monkeypatch):
-    job = {"images": tinted(80, 96), "backbone": transformer, "harmless": 0, **BRIEF}
+    job = {"images": tinted(80, 96), "backbone": transformer, "harmless": 0, **BRIEF, "epochs": 6}
     save = Checkpoint.save
 
     def killed(state, path):
@@ -94,11 +94,11 @@ def test_fine_tuning_resumes_to_the_same_weights(transformer, tmp_path, monkeypa
         meetsafe.harden(Hue(), path=tmp_path / "whole", **job | {"harmless": 1})
 
 
-@pytest.mark.parametrize(("speed", "side"), [(0.1, 96), (18, 112), (1e6, 128)])
+@pytest.mark.parametrize(("speed", "side"), [(0.1, 96), (19, 112), (1e6, 128)])
 def test_photos_get_a_backbone_at_the_size_that_the_time_allows(
     transformer, tmp_path, monkeypatch, speed, side
 ):
-    """28 seconds allow 370 images at 112 pixels and 285 at 128, where 260 and 340 are wanted."""
+    """27 seconds allow 380 images at 112 pixels and 290 at 128, where 260 and 340 are wanted."""
     monkeypatch.setattr(from_backbone, "TO_HARDEN", [transformer])
     monkeypatch.setattr(from_backbone.Plan, "_speed", lambda *_: speed)
     now = time.monotonic()
@@ -163,7 +163,7 @@ def test_the_closing_test_finds_a_linear_networks_worst_case(harmless):
     reach = net[1].weight.detach().diff(dim=0).abs().sum() / 255
     clean, attacked = (margins[labels == 1], margins[labels == 0]) if harmless else (margins,) * 2
     torch.testing.assert_close(found.wrong, 0.85 * (reach - attacked.abs()), atol=1e-3, rtol=0)
-    passed = reach - attacked.abs() >= clean.abs().quantile(0.083)
+    passed = reach - attacked.abs() >= clean.abs().quantile(0.093)
     assert 0 < found.evasion()[0.1]["count"] == passed.sum() < len(attacked)
 
 

@@ -200,4 +200,4 @@ def test_recalibration_shares_a_new_rate(model, clean, fresh):
 
 def test_the_summary_names_the_attacker(guard, hardened):
     assert "meetsafe harden" in guard.summary()
-    assert "resists an attacker who knows the guard" in hardened.summary()
+    assert "or who knows the guard, is resisted" in hardened.summary()

@@ -15,6 +15,9 @@ from meetsafe.ops.squeezers import LEVELS
 LOADING, OF_MODEL = ("model", "weights", "sentinel", "sentinel_weights", "backbone"), ("weights",)
 NEW_SENTINEL, NEW_GUARD = "new-sentinel.safetensors", "new-guard.safetensors"
 
+# The sentinel alone must hold on this many more images than the guard, since fewer may be luck.
+CLEAR_LEAD = 3
+
 
 class Step(NamedTuple):
     """In `commands`, a word in capitals stands for something that the audit was not told."""
@@ -113,7 +116,7 @@ def _stronger_guard(summary: Summary, commands: Commands) -> Iterator[Step]:
     if (
         alone
         and own["total"]
-        and alone["evasion"]["count"] < alone["guard_evasion"]["count"]
+        and alone["guard_evasion"]["count"] - alone["evasion"]["count"] >= CLEAR_LEAD
         and alone["no_right_answer"]["value"] <= own["value"]
     ):
         reason = (

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from meetsafe.detection.alarm_scale import zero_and_unit
+from meetsafe.sentinels.robust import USUAL_SHARE
 
 # What robust sentinels leave is handed out in this many equal parts, and each alarm gets one.
 PARTS = 40
 # Only robust sentinels stop an attacker who knows the guard. They get the largest of these shares
 # that leaves the guard no worse overall, and costs no single attack more than these many points.
-ROBUST_SHARES, MOST_LOST = (0.83, 0.65, 0.45, 0.25, 0.1, 0.02), 0.15
+ROBUST_SHARES, MOST_LOST = (USUAL_SHARE, 0.83, 0.65, 0.45, 0.25, 0.1, 0.02), 0.15
 # In an alarm's unit: an image this near the threshold counts as partly caught. That steadies
 # choices that rest on a few dozen images.
 SOFTNESS = 0.15

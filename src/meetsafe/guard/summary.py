@@ -43,16 +43,22 @@ def _lines(judge: Judge) -> Iterator[str]:
         "Use clean images that the model never trained on: its training images look too easy, "
         "and real traffic would be flagged more often."
     )
+    yield from _about_attackers(judge)
+
+
+def _about_attackers(judge: Judge) -> Iterator[str]:
+    scorer = judge.scorer
+    stops = "most attacks are caught" if scorer.sentinels else "only textbook attacks are caught"
+    yield f"From an attacker who has only your model, {stops}."
     if scorer.robust_sentinels:
         yield (
-            "This guard resists an attacker who knows the guard as far as its sentinel is robust; "
-            "`meetsafe audit` measures how far."
+            "An attacker who fits a guard of their own, or who knows the guard, is resisted as far "
+            "as the sentinel is robust; `meetsafe audit` measures how far."
         )
     else:
-        stops = "attacks made for the bare model" if scorer.sentinels else "only textbook attacks"
         yield (
-            f"This guard is meant for {stops}. An attacker who knows the guard gets past it; to "
-            "resist one, give it a sentinel from `meetsafe harden`."
+            "An attacker who fits a guard of their own, or who knows the guard, gets past it. To "
+            "resist them, give it a sentinel from `meetsafe harden`."
         )
 
 

@@ -25,7 +25,7 @@ from meetsafe.support.feedback import warn
 GRADIENT_DRAWS = 8
 LEAST_AGREEMENT = 0.5
 # The share of the alarm rate that a good robust sentinel gets in a guard.
-USUAL_SHARE = 0.83
+USUAL_SHARE = 0.93
 
 
 def checked_smoothing(smoothing: float) -> float:

@@ -34,8 +34,8 @@ ENOUGH_IMAGES, ENOUGH_EPOCHS = 120_000, 4
 STEP_UP = 2
 # Images that could not be shown this often are not worth labelling.
 FEWEST_EPOCHS, FEWEST_IMAGES = 3, 320
-# Beyond this many epochs a network only memorises, so spare time goes into a longer attack.
-MOST_EPOCHS, MOST_STEPS = 40, 4
+# Beyond this many epochs a network mostly memorises, so spare time goes into a longer attack.
+MOST_EPOCHS, MOST_STEPS = 8, 4
 HEAD_IMAGES, HEAD_PENALTY = 4000, 2e-4
 
 

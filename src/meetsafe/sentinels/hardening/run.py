@@ -35,7 +35,7 @@ from meetsafe.training.start import first_checkpoint, untrained
 FEWEST_IMAGES, SHIFT = 50, 2
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
 # Shares of the time: the most that labelling may take, and what is kept for the closing test.
-LABELLING, TESTING, MOST_TESTING_SECONDS = 0.25, 0.06, 60
+LABELLING, TESTING, MOST_TESTING_SECONDS = 0.25, 0.09, 120
 # The closing test attacks one image for this many seconds of the job, within these bounds.
 SECONDS_AN_ATTACK, FEWEST_ATTACKED, MOST_ATTACKED = 6, 40, 200
 # Beyond this many times the sentinel's side, a larger image gives an attacker little more.
