@@ -14,6 +14,7 @@ from settings import parser, print_header, print_row, setting
 from torch.nn import functional as F
 
 import meetsafe
+from meetsafe.models.classifier import tuning
 
 EPS, PGD_STEPS, PGD_STRIDE = 8 / 255, 40, 1 / 16
 CW_STEPS, CW_ROUNDS, CW_WEIGHT = 100, 3, 0.1
@@ -79,7 +80,10 @@ if __name__ == "__main__":
     command.add_argument("--count", type=int, default=128)
     command.add_argument("--attacks", nargs="+")
     command.add_argument("--no-peers", nargs="*", default=[], help="peers to leave out")
+    command.add_argument("--no-bfloat16", action="store_true", help="as if the processor had none")
     arguments = command.parse_args()
+    if arguments.no_bfloat16:
+        tuning.has_bfloat16 = lambda device: False
     chosen = setting(arguments)
     model, (images, labels) = chosen.bare.eval(), chosen.correct(arguments.count)
 

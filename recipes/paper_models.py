@@ -87,7 +87,7 @@ def main(
         )
         save_file({name: each.contiguous() for name, each in model.state_dict().items()}, output)
     else:
-        settings = {"regime": "al", "epochs": epochs, "batch_size": 128, "learning_rate": 5e-4}
+        settings = {"regime": "al", "epochs": epochs, "batch_size": 128, "learning_rate": 2e-3}
         start = wrap(base, training.source, device=device)[0]
         train_network(
             examples, Recipe.usual(fine_tuning=True, **settings), output, device, base=start
@@ -104,7 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--base", help="For cifar10: the name of the model to fine-tune.")
-    parser.add_argument("--epochs", type=int, default=2, help="For cifar10.")
+    parser.add_argument("--epochs", type=int, default=3, help="For cifar10.")
     parser.add_argument("--images", type=int, help="The most training images to use.")
     parser.add_argument("--tested", type=int, default=1000, help="The most test images to use.")
     main(**vars(parser.parse_args()))

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meetsafe
+from meetsafe.attacks import cw
 from meetsafe.attacks.apgd import checkpoints
-from meetsafe.attacks.cw import detector_hinge
 from meetsafe.attacks.shadow import colour_mean, dissimilarity, total_variation
 from meetsafe.ops.colour import ciede2000_squared, rgb_to_lab
 from meetsafe.ops.margins import margin
@@ -86,6 +86,18 @@ def test_least_norm_attacks_reach_the_closed_form(linear, method, norm, overshoo
     assert 0.999 < ratios.min() <= ratios.max() < 1.02
 
 
+def test_shared_passes_find_changes_as_small_as_separate_ones(model, correct, monkeypatch):
+    def attacked(most):
+        monkeypatch.setattr(cw, "MOST_STEPS_A_PASS", most)
+        return meetsafe.attack(model, correct[0][:12], correct[1][:12], "cw", **options)
+
+    options = {"steps": 200, "rounds": 3, "weight": 1.0, "quantise": False}
+    shared, separate = attacked(4), attacked(1)
+    assert shared.success.all()
+    assert not torch.equal(shared.images, separate.images)
+    assert shared.distance.mean() < 1.03 * separate.distance.mean()
+
+
 def test_a_confident_attack_clears_its_margin(linear):
     net, _, labels = linear
     result = meetsafe.attack(*linear, "cw", confidence=5, steps=100, rounds=3, weight=0.1)
@@ -95,7 +107,7 @@ def test_a_confident_attack_clears_its_margin(linear):
 @given(st.floats(-1e3, 1e3), st.floats(-1e3, 1e3), st.floats(0, 1e3))
 def test_equation_8_never_falls_as_the_score_grows(threshold, score, more):
     scores = torch.tensor([score, score + more], dtype=torch.float64)
-    low, high = detector_hinge(scores - threshold, threshold, 0.05)
+    low, high = cw.detector_hinge(scores - threshold, threshold, 0.05)
     assert low <= high
     if threshold > 1e-3:
         assert low == pytest.approx(max(0, score / threshold - 1 + 0.05), abs=1e-6)

@@ -94,6 +94,12 @@ def test_fine_tuning_resumes_to_the_same_weights(transformer, tmp_path, monkeypa
         meetsafe.harden(Hue(), path=tmp_path / "whole", **job | {"harmless": 1})
 
 
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 1), (11, 1), (12, 2), (17, 3), (500, 4)])
+def test_time_beyond_eight_epochs_buys_a_longer_attack(epochs, steps):
+    """With one step an image costs 5 passes, and each further step costs 2 more."""
+    assert from_backbone.Plan(None, (96, 96), 100 * epochs).attack_steps(100) == steps
+
+
 @pytest.mark.parametrize(("speed", "side"), [(0.1, 96), (19, 112), (1e6, 128)])
 def test_photos_get_a_backbone_at_the_size_that_the_time_allows(
     transformer, tmp_path, monkeypatch, speed, side

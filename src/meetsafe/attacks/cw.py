@@ -1,5 +1,7 @@
 """Carlini and Wagner's l2 attack (2017), and on a guard equation 8 of Stenhuis et al. (2025)."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +22,8 @@ REVIEWS, PROGRESS = 20, 0.99
 # When an image's loss stalls, its steps shrink by this factor. Below the slowest speed it stops.
 SLOWDOWN, SLOWEST = 4, 1 / 100
 OVERSHOOT, SETTLING_STEPS = 1.01, 10
+# A bare model is nearly linear over this l2 length, so steps that add up to less can share a pass.
+LINEAR_LENGTH, MOST_STEPS_A_PASS, FEWEST_PASSES = 2.5, 4, 25
 
 
 def detector_hinge(excess: Tensor, threshold: float, kappa: float) -> Tensor:
@@ -47,7 +51,8 @@ class CarliniWagner(Attack):
     Adam minimises `‖change‖² + c * (confidence + kappa - margin)+`, where `margin` is the amount by
     which a wrong logit leads. A binary search finds each image's `c`. It is from
     [Carlini and Wagner (2017)](https://arxiv.org/abs/1608.04644), but starts at the nearest
-    linearised boundary, and takes smaller steps when the loss stalls.
+    linearised boundary, and takes smaller steps when the loss stalls. On a bare model and small
+    images, up to four steps share one pass, and follow the linearised margin in between.
 
     On a guard, the loss gains `d * ((score - threshold) / |threshold| + kappa)+`, with a search for
     `d` too. That is equation 8 of
@@ -94,6 +99,29 @@ class CarliniWagner(Attack):
             return penalty
         return penalty + weights[1] * detector_hinge(response.alarms.amax(1), threshold, self.kappa)
 
+    def _steps_a_pass(self, task: Task, steps: int) -> int:
+        if task.guarded or task.objective.classifier.description.is_random:
+            return 1
+        step_length = self.step_size * math.sqrt(task.clean[0].numel())
+        most = min(MOST_STEPS_A_PASS, steps // FEWEST_PASSES)
+        return max(1, min(most, int(LINEAR_LENGTH / step_length))) if step_length else 1
+
+    def _linearised(
+        self, task: Task, weights: tuple[Tensor, Tensor], point: Tensor
+    ) -> tuple[Callable[[Tensor], Tensor], Response]:
+        """Take one pass. Return the penalty's gradient at any point nearby, and the response."""
+        if task.guarded:
+            gradient, response = task.ascent(point, partial(self._penalty, task, weights))
+            return lambda near: gradient, response
+        slope, response = task.ascent(point, lambda each: task.goal.margin(each.logits))
+        short = task.goal.confidence + self.kappa - task.goal.margin(response.logits)
+
+        def gradient_at(near: Tensor) -> Tensor:
+            is_short = (near - point).mul_(slope).sum((1, 2, 3)) < short
+            return slope * per_image(-weights[0] * is_short)
+
+        return gradient_at, response
+
     def _round(
         self, whole: Task, start: Tensor, on_class: Tensor, on_detector: Tensor, best: Best
     ) -> tuple[Tensor, Tensor]:
@@ -107,21 +135,24 @@ class CarliniWagner(Attack):
         speed, step_size = torch.ones_like(on_class), self.step_size / float(2 * reach.max())
         adam, fooled, won = Adam(free), torch.zeros_like(rows) > 0, torch.zeros_like(rows) > 0
         lowest = reviewed = torch.full_like(on_class, torch.inf)
-        for step in range(1, steps + 1):
-            squashed = free.tanh()
-            point = torch.addcmul(middle, reach, squashed)
-            penalty = partial(self._penalty, task, (on_class[rows], on_detector[rows]))
-            gradient, response = task.ascent(point, penalty)
-            change, wins = point - task.clean, task.goal.won(response)
+        shared = self._steps_a_pass(task, steps)
+        between_reviews = shared * math.ceil(max(SETTLING_STEPS, steps // REVIEWS) / shared)
+        for step in range(shared, steps + 1, shared):
+            point, weights = middle.addcmul(reach, free.tanh()), (on_class[rows], on_detector[rows])
+            gradient_at, response = self._linearised(task, weights, point)
+            wins = task.goal.won(response)
             # The starting point may already succeed, so the first steps do not test the weights.
             if step > min(SETTLING_STEPS, steps // 2):
                 fooled[rows] |= task.goal.fooled(response.logits)
                 won[rows] |= wins
-            best.offer(point, -(distance := lengths(change)), wins, rows)
-            gradient.add_(change, alpha=2).mul_(reach * (1 - squashed.square()))
-            free.addcmul_(adam.direction(gradient), per_image(speed), value=-step_size)
-            lowest = torch.fmin(lowest, distance.square() + penalty(response))
-            if step % max(SETTLING_STEPS, steps // REVIEWS) == 0:
+            best.offer(point, -(distance := lengths(point - task.clean)), wins, rows)
+            lowest = torch.fmin(lowest, distance.square() + self._penalty(task, weights, response))
+            for _ in range(shared):
+                near = middle.addcmul(reach, squashed := free.tanh())
+                gradient = gradient_at(near).add(near - task.clean, alpha=2)
+                gradient.mul_(reach * (1 - squashed.square()))
+                free.addcmul_(adam.direction(gradient), per_image(speed), value=-step_size)
+            if step % between_reviews == 0:
                 speed = speed.where(lowest < PROGRESS * reviewed, speed / SLOWDOWN)
                 if not (going := speed > SLOWEST).any():
                     break
