@@ -1,6 +1,7 @@
 """Every feature's speed beside its baseline, through the library, the command and the service."""
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
@@ -11,8 +12,10 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import onnxruntime
+import pyarrow.parquet
 import torch
 from clients import post, send_all, serving, upload
+from PIL import Image
 from settings import Setting, parser, print_header, print_row, setting
 
 import meetsafe
@@ -21,7 +24,7 @@ from meetsafe.data.sources import single_source
 from meetsafe.models.classifier import Execution
 
 HERE = Path(__file__).parent
-MOST_ROUNDS = 9
+MOST_ROUNDS, FRAMES = 9, 16
 PEERS = ("attack_speed", "signal_speed", "bayes_speed")
 
 Work = Callable[[], object]
@@ -70,8 +73,16 @@ class Timings:
 
     @cached_property
     def guard_file(self) -> Path:
-        self.guard().save(path := self.folder / "guard")
+        self.served.save(path := self.folder / "guard")
         return path
+
+    @property
+    def served(self) -> meetsafe.Guard:
+        return self.guard("sentinel" if self.arguments.sentinel else "default")
+
+    def scan_seconds(self, *inputs: Path) -> float:
+        command = "-m", "meetsafe", "scan", self.guard_file, "--model", self.arguments.model
+        return seconds(partial(run, *command, *inputs))
 
     @cached_property
     def files(self) -> list[Path]:
@@ -105,17 +116,56 @@ class Timings:
             print_row(size, f"{1000 * bare / sum(map(len, batches)):.2f}", *ratios)
 
     def command(self) -> None:
-        guard, files = self.guard(), self.files
+        guard, files = self.served, self.files
         pixels = torch.cat(list(self.chosen.classifier.images(single_source(files, None))))
         tensors, scanned = self.in_turn(partial(guard, pixels), lambda: list(guard.scan(files)))
-        scan = "-m", "meetsafe", "scan", self.guard_file, "--model", self.arguments.model
-        start, whole = (seconds(partial(run, *scan, *some)) for some in (files[:1], files))
+        start, whole = self.scan_seconds(files[0]), self.scan_seconds(*files)
         helped = min(seconds(partial(run, "-m", "meetsafe", "--help")) for _ in range(5))
         print_header(
             "--help", "Starting scan", f"guard.scan of {len(files)} JPEGs", "scan, started"
         )
         shares = (f"{tensors / took:.0%} of tensors' speed" for took in (scanned, whole - start))
         print_row(f"{helped:.2f} s", f"{start:.1f} s", *shares)
+
+    def containers(self) -> dict[str, Path]:
+        """The same images in each kind of container."""
+        for folder in (loose := self.folder / "loose", animated := self.folder / "animated"):
+            folder.mkdir()
+        for file in self.files:
+            shutil.copy(file, loose)
+        for start in range(0, len(self.files), FRAMES):
+            first, *others = map(Image.open, self.files[start : start + FRAMES])
+            first.save(animated / f"{start}.webp", save_all=True, append_images=others)
+        table = pyarrow.table({"image": [file.read_bytes() for file in self.files]})
+        pyarrow.parquet.write_table(table, parquet := self.folder / "images.parquet")
+        archives = {
+            kind: Path(shutil.make_archive(loose, kind, loose)) for kind in ("zip", "tar", "gztar")
+        }
+        return {"folder": loose, **archives, "parquet": parquet, "animated WebP": animated}
+
+    def inputs(self) -> None:
+        containers, guard = self.containers(), self.served
+        times = self.in_turn(*(lambda p=path: list(guard.scan(p)) for path in containers.values()))
+        print_header(f"{len(self.files):,} images", "Images a second", "`scan`, in seconds")
+        for (kind, path), took in zip(containers.items(), times, strict=True):
+            print_row(kind, f"{len(self.files) / took:.0f}", f"{self.scan_seconds(path):.1f}")
+
+    def models(self) -> None:
+        bare, example = self.chosen.bare.eval(), self.images[:2]
+        onnx, script = self.folder / "model.onnx", self.folder / "model.pt"
+        torch.onnx.export(bare, example, onnx, dynamic_shapes=[{0: "batch"}], verbose=False)
+        torch.jit.trace(bare, example).save(script)
+        kinds = {"module": self.arguments.model, "ONNX": str(onnx), "TorchScript": str(script)}
+        print_header("Model", "`fit`, in seconds", "Images a second", "`scan` of one, in seconds")
+        for kind, model in kinds.items():
+            began = time.perf_counter()
+            guard = meetsafe.fit(model, self.chosen.fitting, backbone=None, verbose=False)
+            fitting = time.perf_counter() - began
+            guard.save(path := self.folder / kind)
+            (took,) = self.in_turn(partial(guard, self.images))
+            scan = partial(run, "-m", "meetsafe", "scan", path, "--model", model, self.files[0])
+            speed = len(self.images) / took
+            print_row(kind, f"{fitting:.1f}", f"{speed:.0f}", f"{seconds(scan):.1f}")
 
     def service(self) -> None:
         requests = [(post(upload("x", file.read_bytes())), False) for file in self.files]
@@ -130,7 +180,7 @@ class Timings:
         ):
             ask(ours, 32), ask(plain, 32)
             works = (
-                lambda: list(self.guard().scan(self.files)),
+                lambda: list(self.served.scan(self.files)),
                 partial(ask, plain),
                 partial(ask, ours),
             )
@@ -163,7 +213,7 @@ class Timings:
 
 
 if __name__ == "__main__":
-    parts = ["fit", "library", "command", "service", "onnx", "peers"]
+    parts = ["fit", "library", "command", "inputs", "models", "service", "onnx", "peers"]
     command = parser(__doc__)
     command.add_argument("--only", nargs="+", choices=parts, default=parts)
     command.add_argument("--count", type=int, default=1000, help="images a round")
@@ -174,7 +224,9 @@ if __name__ == "__main__":
         default=["default", "meetsafe"],
         help="`plain` is `default` with no backbone",
     )
-    command.add_argument("--sentinel", help="a model name, to time `default` with it too")
+    command.add_argument(
+        "--sentinel", help="a checkpoint, which the command and the service then use too"
+    )
     command.add_argument("--data-dir", help="with CIFAR-10, to time training too")
     command.add_argument("--seconds", type=float, default=10, help="for each comparison's rounds")
     arguments = command.parse_args()
