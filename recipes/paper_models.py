@@ -73,7 +73,14 @@ def fit_head(model: PhotoModel, examples: Examples, device: torch.device) -> Non
 
 
 def main(
-    data: str, data_dir: Path, output: Path, base: str | None, images: int, epochs: int, tested: int
+    data: str,
+    data_dir: Path,
+    output: Path,
+    base: str | None,
+    weights: Path | None,
+    images: int,
+    epochs: int,
+    tested: int,
 ) -> None:
     if (data == "cifar10") != (base is not None):
         raise SystemExit("cifar10 needs --base, and the other data sets take none")
@@ -88,7 +95,7 @@ def main(
         save_file({name: each.contiguous() for name, each in model.state_dict().items()}, output)
     else:
         settings = {"regime": "al", "epochs": epochs, "batch_size": 128, "learning_rate": 2e-3}
-        start = wrap(base, training.source, device=device)[0]
+        start = wrap(base, training.source, weights=weights, device=device)[0]
         train_network(
             examples, Recipe.usual(fine_tuning=True, **settings), output, device, base=start
         )
@@ -104,6 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--base", help="For cifar10: the name of the model to fine-tune.")
+    parser.add_argument("--weights", type=Path, help="For cifar10: that model's weights.")
     parser.add_argument("--epochs", type=int, default=3, help="For cifar10.")
     parser.add_argument("--images", type=int, help="The most training images to use.")
     parser.add_argument("--tested", type=int, default=1000, help="The most test images to use.")

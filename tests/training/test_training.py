@@ -16,6 +16,7 @@ from torch.nn import functional as F
 import meetsafe
 from meetsafe import MeetSafeWarning
 from meetsafe.data.hashes import image_hashes
+from meetsafe.data.labels import Classes
 from meetsafe.data.published import Labelled, published
 from meetsafe.data.sources import ArraySource, single_source
 from meetsafe.models.architectures import Blueprint, Network
@@ -217,7 +218,8 @@ def write_tiny_imagenet(root, images, labels):
     (folder / "val" / "val_annotations.txt").write_text("".join(rows))
     (folder / "wnids.txt").write_text("n03\nn00\nn02\nn01\n")
     write_folder(folder / "train", pixels, [f"n0{label}/images/a.JPEG" for label in range(4)])
-    assert published("tiny-imagenet", "train", root).labels == ("n00", "n01", "n02", "n03")
+    training = published("tiny-imagenet", "train", root)
+    assert [training.class_names[k] for k in training.labels] == ["n00", "n01", "n02", "n03"]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,9 @@ def test_published_formats(name, shape, write, tmp_path, monkeypatch):
         monkeypatch.setattr(reader, "check_integrity", lambda *file: True)
     images = np.random.default_rng(0).integers(256, size=(4, *shape), dtype=np.uint8)
     write(tmp_path, images, [3, 0, 2, 1])
-    examples = Examples.read(published(name, "test", tmp_path))
+    examples = Examples.read(data := published(name, "test", tmp_path))
+    for_nameless_model = Examples.shaped(data, examples.geometry, Classes(10))
+    assert for_nameless_model.labels.tolist() == [3, 0, 2, 1]
     assert np.array_equal(examples.pixels, images)
     assert examples.labels.tolist() == [3, 0, 2, 1]
     assert np.allclose(examples.std, (images / 255).std((0, 1, 2)), atol=1e-4)

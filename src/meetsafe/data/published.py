@@ -55,7 +55,8 @@ def _tiny_imagenet(split: str, root: Path) -> Labelled:
         rows = map(str.split, (folder / "val" / "val_annotations.txt").read_text().splitlines())
         pairs = [(folder / "val" / "images" / row[0], row[1]) for row in rows if row]
     paths, labels = zip(*pairs, strict=True)
-    return Labelled(FileSource(paths), labels, names)
+    # As indices, the labels also suit a model that has no class names.
+    return Labelled(FileSource(paths), np.array([names.index(each) for each in labels]), names)
 
 
 def published(name: str, split: str, root: Path) -> Labelled:
