@@ -140,6 +140,15 @@ def test_the_attackers_guard_shares_no_images_and_has_no_robust_sentinel(cells, 
     assert summary["sentinel_alone"]["no_right_answer"]["value"] == pytest.approx(0.1, abs=0.03)
 
 
+def test_what_passes_the_attackers_guard_looks_cleaner_than_most_clean_images(guard):
+    judge = judge_of(guard)
+    images = judge.scorer.classifier.images(single_source(UNSEEN, 1))
+    copy = auditing.fit_own_copy(judge, images[:200], exact=False)
+    passed = ~copy.verdicts(images[200:]).flagged
+    assert passed.any()
+    assert (guard(UNSEEN[200:]).p_value[passed] > 0.3).all()
+
+
 def test_the_attackers_guard_keeps_every_signal(monkeypatch):
     judge = judge_of(fit(NET, CLEAN[:100], backbone=linear_net((1, 8, 8), 16, seed=1)))
     monkeypatch.delattr(fitting, "attacked_values")

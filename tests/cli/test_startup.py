@@ -21,12 +21,13 @@ slow = {"torch._dynamo", "torch._dynamo.utils", "scipy", "sklearn", "matplotlib"
 print(sorted(slow & sys.modules.keys()))
 print(sys.modules["torchvision.ops.roi_align"].is_compile_supported("meta"))
 print(sys.modules["torch._dynamo.utils"].is_compile_supported("meta"))
+print(sys.modules["torch"]._dynamo is sys.modules["torch._dynamo"])
 """
 
 
 def test_slow_libraries_are_not_imported_until_they_are_needed():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert done.stdout.split() == ["[]", "False", "False"], done.stderr
+    assert done.stdout.split() == ["[]", "False", "False", "True"], done.stderr
 
 
 def test_the_interpreter_is_left_as_it_was_even_after_an_error():

@@ -10,8 +10,8 @@ from meetsafe.guard.scorer import Scorer
 from meetsafe.sentinels.base import Sentinel
 
 # The attacker's guard flags this share of clean images, or twice the real guard's if that is more.
-# What passes so strict a guard has some margin to spare on the real one.
-STRICT_RATE, STRICTEST_RATE = 0.15, 0.9
+# What passes so strict a guard has a wide margin to spare on the real one.
+STRICT_RATE, STRICTEST_RATE = 0.6, 0.9
 FEWEST_IMAGES, MOST_SMALL_IMAGES, MOST_LARGE_IMAGES = 48, 400, 120
 
 

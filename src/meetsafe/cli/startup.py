@@ -8,39 +8,48 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-# Two modules import all of PyTorch's compiler, which takes as long as PyTorch itself. torchvision
-# wants one function that only its object detectors call, and timm marks code as not to compile.
-TORCHVISION_IMPORTER, TIMM_IMPORTER = "torchvision.ops.roi_align", "timm.models.naflexvit"
-COMPILER, FUNCTION = "torch._dynamo.utils", "is_compile_supported"
+# Three modules import all of PyTorch's compiler, which takes as long as PyTorch itself. torchvision
+# wants one function that only its object detectors call. timm marks code as not to compile, and so
+# does an attention module of PyTorch's that timm imports.
+TORCHVISION_IMPORTER, ATTENTION = "torchvision.ops.roi_align", "torch.nn.attention.varlen"
+FIRST_OF_TIMM, TIMM_MARKS = "timm.layers.activations", "timm.layers.typing"
+COMPILER, HELPERS = "torch._dynamo", "torch._dynamo.utils"
 
 
 class _StandIn(ModuleType):
-    """Takes the place of the compiler's module for one import, and then withdraws."""
+    """Takes the place of one of the compiler's modules for one use, and then withdraws."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         _withdraw()
-        if name == FUNCTION:
-            return lambda *arguments: getattr(import_module(COMPILER), name)(*arguments)
-        return getattr(import_module(COMPILER), name)
+        if name == "disallow_in_graph":
+            return lambda operator: operator
+        if name == "is_compile_supported":
+            return lambda *arguments: getattr(import_module(HELPERS), name)(*arguments)
+        return getattr(import_module(self.__name__), name)
 
 
 class _Hook:
     """Finds no module, but puts a stand-in in place just before it is needed."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if COMPILER in sys.modules:
+            return
         if name == TORCHVISION_IMPORTER:
-            sys.modules.setdefault(COMPILER, _StandIn(COMPILER))
-        # `nullwrap` is timm's own decorator for a PyTorch that has no compiler.
-        unmarked = getattr(sys.modules.get("timm.layers.typing"), "nullwrap", None)
-        if name == TIMM_IMPORTER and unmarked and COMPILER not in sys.modules:
-            vars(sys.modules["timm.layers"])["disable_compiler"] = unmarked
+            sys.modules.setdefault(HELPERS, _StandIn(HELPERS))
+        elif name == ATTENTION:
+            vars(sys.modules["torch"])["_dynamo"] = _StandIn(COMPILER)
+        elif name == FIRST_OF_TIMM and "nullwrap" in (marks := vars(import_module(TIMM_MARKS))):
+            # `nullwrap` is timm's own decorator for a PyTorch that has no compiler.
+            marks["disable_compiler"] = marks["nullwrap"]
 
 
 def _withdraw() -> None:
-    if isinstance(sys.modules.get(COMPILER), _StandIn):
-        del sys.modules[COMPILER]
+    of_torch = getattr(sys.modules.get("torch"), "__dict__", {})
+    for place, name in ((sys.modules, HELPERS), (of_torch, "_dynamo")):
+        if isinstance(place.get(name), _StandIn):
+            del place[name]
 
 
 @contextmanager
