@@ -37,12 +37,14 @@ def test_the_interpreter_is_left_as_it_was_even_after_an_error():
     assert (sys.meta_path, gc.isenabled(), gc.get_freeze_count()) == (finders, True, 0)
 
 
-@pytest.mark.parametrize(("count", "copies"), [(16, 0), (17, 1)])
+@pytest.mark.parametrize(
+    ("count", "suffix", "copies"), [(16, "png", 0), (17, "png", 1), (1, "GIF", 1)]
+)
 def test_a_faster_copy_is_made_only_for_enough_images(
-    command, guard_file, model_name, fresh, tmp_path, monkeypatch, count, copies
+    command, guard_file, model_name, fresh, tmp_path, monkeypatch, count, suffix, copies
 ):
     made = []
-    write_folder(tmp_path, fresh[:count])
+    write_folder(tmp_path, fresh[:count], [f"{n}.{suffix}" for n in range(count)])
     monkeypatch.setattr(core, "fastest_copy", lambda *arguments: made.append(arguments))
     result = command("scan", guard_file, tmp_path, "--model", model_name)
     assert (len(result.stdout.splitlines()), len(made)) == (count + 1, copies)

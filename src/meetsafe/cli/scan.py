@@ -15,6 +15,7 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_
 
 # Making a faster copy of the model takes about as long as judging this many images without it.
 FEW_IMAGES = 16
+OFTEN_ANIMATED = {".gif", ".webp", ".apng"}
 
 
 def _are_few(paths: Sequence[Path]) -> bool:
@@ -22,7 +23,9 @@ def _are_few(paths: Sequence[Path]) -> bool:
 
     entries = chain.from_iterable(path.rglob("*") if path.is_dir() else [path] for path in paths)
     first = list(islice(entries, FEW_IMAGES + 1))
-    return len(first) <= FEW_IMAGES and all(path.is_dir() or not holds_many(path) for path in first)
+    files = [path for path in first if not path.is_dir()]
+    several = any(holds_many(path) or path.suffix.lower() in OFTEN_ANIMATED for path in files)
+    return len(first) <= FEW_IMAGES and not several
 
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:
