@@ -13,7 +13,7 @@ from PIL import Image
 from meetsafe.data import decode
 from meetsafe.data.decode import decoded, decoded_frames
 from meetsafe.data.geometry import Geometry, to_pixels
-from meetsafe.data.opening import claimed_size
+from meetsafe.data.opening import claimed_size, opened
 
 # turned.heic is 96x64, red on the left and blue on the right, with a thumbnail and orientation 6.
 # burst.heic holds a red image and then a green one, which is the primary one.
@@ -91,6 +91,16 @@ def test_a_large_jpeg_is_decoded_at_a_quarter_of_its_size(monkeypatch):
     for form in (content, held):
         assert (decoded(form).float() - expected).abs().mean() < 2
     assert held.size == (640, 480)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [10_400, 14_400])
+def test_a_phones_jpeg_opens_past_pillows_limit_and_leaves_that_in_place(side):
+    content, limit = saved(Image.new("RGB", (17, 17)), "JPEG"), Image.MAX_IMAGE_PIXELS
+    content = content.replace(b"\x08\0\x11\0\x11", struct.pack(">BHH", 8, side, side), 1)
+    with opened(content) as photo:
+        assert photo.size == (side, side)
+    assert limit == Image.MAX_IMAGE_PIXELS < side * side
 
 
 @pytest.mark.parametrize(

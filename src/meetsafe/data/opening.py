@@ -3,8 +3,9 @@
 import io
 import math
 import struct
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,9 @@ JPEG_START = b"\xff\xd8\xff"
 HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs"}
 HEAD_BYTES = 256
 MAX_FRAMES = 256
+# Baseline, extended and progressive JPEGs state their size under these markers.
+FRAME_MARKERS, MOST_SEGMENTS = {0xC0, 0xC1, 0xC2}, 1000
+PILLOWS_LIMIT, _LIMIT_LOCK = Image.MAX_IMAGE_PIXELS or math.inf, threading.Lock()
 
 
 def binary_stream(file: Path | bytes) -> IO[bytes]:
@@ -40,11 +44,38 @@ def opened(file: Path | bytes) -> Iterator[Image.Image]:
 
 
 def _jpeg(stream: IO[bytes]) -> Image.Image:
-    """Open a JPEG without `Image.open`, whose limit on pixels is below that of a phone's camera."""
+    """Open a JPEG without Pillow's limit on pixels, which is below that of a phone's camera."""
+    is_large = _stated_pixels(stream) > PILLOWS_LIMIT
+    stream.seek(0)
     try:
-        return JpegImagePlugin.jpeg_factory(stream)
+        with _without_pixel_limit() if is_large else nullcontext():
+            return JpegImagePlugin.jpeg_factory(stream)
     except (SyntaxError, IndexError, TypeError, struct.error) as error:
         raise UnidentifiedImageError from error
+
+
+def _stated_pixels(jpeg: IO[bytes]) -> int:
+    """Return the pixels that a JPEG's frame header states, or 0 if it is not found early."""
+    jpeg.seek(2)
+    for _ in range(MOST_SEGMENTS):
+        start, marker, length, _, height, width = struct.unpack(">BBHBHH", jpeg.read(9).ljust(9))
+        if start != 0xFF:
+            break
+        if marker in FRAME_MARKERS:
+            return int(height * width)
+        jpeg.seek(length - 7, io.SEEK_CUR)
+    return 0
+
+
+@contextmanager
+def _without_pixel_limit() -> Iterator[None]:
+    """Lift the limit, which all threads share. Use this only to read one header."""
+    with _LIMIT_LOCK:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def _brands(head: bytes) -> set[bytes]:
