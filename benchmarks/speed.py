@@ -80,9 +80,9 @@ class Timings:
     def served(self) -> meetsafe.Guard:
         return self.guard("sentinel" if self.arguments.sentinel else "default")
 
-    def scan_seconds(self, *inputs: Path) -> float:
-        command = "-m", "meetsafe", "scan", self.guard_file, "--model", self.arguments.model
-        return seconds(partial(run, *command, *inputs))
+    def scan_seconds(self, *inputs: Path, guard: Path | None = None, model: str = "") -> float:
+        given = guard or self.guard_file, "--model", model or self.arguments.model
+        return seconds(partial(run, "-m", "meetsafe", "scan", *given, *inputs))
 
     @cached_property
     def files(self) -> list[Path]:
@@ -163,9 +163,9 @@ class Timings:
             fitting = time.perf_counter() - began
             guard.save(path := self.folder / kind)
             (took,) = self.in_turn(partial(guard, self.images))
-            scan = partial(run, "-m", "meetsafe", "scan", path, "--model", model, self.files[0])
+            scan = self.scan_seconds(self.files[0], guard=path, model=model)
             speed = len(self.images) / took
-            print_row(kind, f"{fitting:.1f}", f"{speed:.0f}", f"{seconds(scan):.1f}")
+            print_row(kind, f"{fitting:.1f}", f"{speed:.0f}", f"{scan:.1f}")
 
     def service(self) -> None:
         requests = [(post(upload("x", file.read_bytes())), False) for file in self.files]

@@ -3,10 +3,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import fit, scorer_of, write_folder
+from helpers import fit, scorer_of
 
 import meetsafe
 from meetsafe.cli.startup import quick_imports
+from meetsafe.data.geometry import to_picture
 from meetsafe.models import assets
 from meetsafe.models.classifier import core
 
@@ -38,13 +39,16 @@ def test_the_interpreter_is_left_as_it_was_even_after_an_error():
 
 
 @pytest.mark.parametrize(
-    ("count", "suffix", "copies"), [(16, "png", 0), (17, "png", 1), (1, "GIF", 1)]
+    ("count", "suffix", "frames", "copies"),
+    [(16, "png", 1, 0), (17, "png", 1, 1), (1, "webp", 1, 0), (1, "GIF", 17, 1), (2, "tif", 9, 1)],
 )
 def test_a_faster_copy_is_made_only_for_enough_images(
-    command, guard_file, model_name, fresh, tmp_path, monkeypatch, count, suffix, copies
+    command, guard_file, model_name, fresh, tmp_path, monkeypatch, count, suffix, frames, copies
 ):
     made = []
-    write_folder(tmp_path, fresh[:count], [f"{n}.{suffix}" for n in range(count)])
+    for number, images in enumerate(fresh[: count * frames].split(frames)):
+        first, *others = map(to_picture, images)
+        first.save(tmp_path / f"{number}.{suffix}", save_all=True, append_images=others)
     monkeypatch.setattr(core, "fastest_copy", lambda *arguments: made.append(arguments))
     result = command("scan", guard_file, tmp_path, "--model", model_name)
     assert (len(result.stdout.splitlines()), len(made)) == (count + 1, copies)

@@ -103,6 +103,13 @@ def test_a_phones_jpeg_opens_past_pillows_limit_and_leaves_that_in_place(side):
     assert limit == Image.MAX_IMAGE_PIXELS < side * side
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_jpeg_opens_after_the_program_has_lowered_pillows_limit(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with opened(saved(Image.new("RGB", (17, 17)), "JPEG")) as photo:
+        assert photo.size == (17, 17)
+
+
 @pytest.mark.parametrize(
     ("side", "progressive", "limit"), [(15_000, False, "210,000,000"), (9000, True, "80,000,000")]
 )

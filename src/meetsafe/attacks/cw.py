@@ -90,11 +90,11 @@ class CarliniWagner(Attack):
             on_detector.update(fooled & ~won, won)
         return line_search(task, best.images)
 
+    def _shortfall(self, task: Task, response: Response) -> Tensor:
+        return task.goal.confidence + self.kappa - task.goal.margin(response.logits)
+
     def _penalty(self, task: Task, weights: tuple[Tensor, Tensor], response: Response) -> Tensor:
-        penalty = (
-            weights[0]
-            * (task.goal.confidence + self.kappa - task.goal.margin(response.logits)).relu()
-        )
+        penalty = weights[0] * self._shortfall(task, response).relu()
         if (threshold := task.objective.threshold) is None:
             return penalty
         return penalty + weights[1] * detector_hinge(response.alarms.amax(1), threshold, self.kappa)
@@ -114,7 +114,7 @@ class CarliniWagner(Attack):
             gradient, response = task.ascent(point, partial(self._penalty, task, weights))
             return lambda near: gradient, response
         slope, response = task.ascent(point, lambda each: task.goal.margin(each.logits))
-        short = task.goal.confidence + self.kappa - task.goal.margin(response.logits)
+        short = self._shortfall(task, response)
 
         def gradient_at(near: Tensor) -> Tensor:
             is_short = (near - point).mul_(slope).sum((1, 2, 3)) < short
@@ -138,7 +138,8 @@ class CarliniWagner(Attack):
         shared = self._steps_a_pass(task, steps)
         between_reviews = shared * math.ceil(max(SETTLING_STEPS, steps // REVIEWS) / shared)
         for step in range(shared, steps + 1, shared):
-            point, weights = middle.addcmul(reach, free.tanh()), (on_class[rows], on_detector[rows])
+            point = middle.addcmul(reach, squashed := free.tanh())
+            weights = on_class[rows], on_detector[rows]
             gradient_at, response = self._linearised(task, weights, point)
             wins = task.goal.won(response)
             # The starting point may already succeed, so the first steps do not test the weights.
@@ -147,9 +148,10 @@ class CarliniWagner(Attack):
                 won[rows] |= wins
             best.offer(point, -(distance := lengths(point - task.clean)), wins, rows)
             lowest = torch.fmin(lowest, distance.square() + self._penalty(task, weights, response))
-            for _ in range(shared):
-                near = middle.addcmul(reach, squashed := free.tanh())
-                gradient = gradient_at(near).add(near - task.clean, alpha=2)
+            for taken in range(shared):
+                if taken:
+                    point = middle.addcmul(reach, squashed := free.tanh())
+                gradient = gradient_at(point).add(point - task.clean, alpha=2)
                 gradient.mul_(reach * (1 - squashed.square()))
                 free.addcmul_(adam.direction(gradient), per_image(speed), value=-step_size)
             if step % between_reviews == 0:

@@ -15,17 +15,19 @@ from meetsafe.cli.terminal import ERROR_STATUS, SharedCommand, results, results_
 
 # Making a faster copy of the model takes about as long as judging this many images without it.
 FEW_IMAGES = 16
-OFTEN_ANIMATED = {".gif", ".webp", ".apng"}
 
 
 def _are_few(paths: Sequence[Path]) -> bool:
+    from meetsafe.data.opening import claimed_size
     from meetsafe.data.sources.paths import holds_many
 
     entries = chain.from_iterable(path.rglob("*") if path.is_dir() else [path] for path in paths)
     first = list(islice(entries, FEW_IMAGES + 1))
-    files = [path for path in first if not path.is_dir()]
-    several = any(holds_many(path) or path.suffix.lower() in OFTEN_ANIMATED for path in files)
-    return len(first) <= FEW_IMAGES and not several
+    # A pipe can be read only once, so only regular files are opened here.
+    files = [path for path in first if path.is_file()]
+    if len(first) > FEW_IMAGES or any(map(holds_many, files)):
+        return False
+    return sum(claimed_size(path)[1] for path in files) <= FEW_IMAGES
 
 
 def _rows(guard: "meetsafe.Guard", paths: Sequence[Path]) -> Iterator[Row]:

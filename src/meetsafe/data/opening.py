@@ -22,7 +22,7 @@ HEAD_BYTES = 256
 MAX_FRAMES = 256
 # Baseline, extended and progressive JPEGs state their size under these markers.
 FRAME_MARKERS, MOST_SEGMENTS = {0xC0, 0xC1, 0xC2}, 1000
-PILLOWS_LIMIT, _LIMIT_LOCK = Image.MAX_IMAGE_PIXELS or math.inf, threading.Lock()
+_LIMIT_LOCK = threading.Lock()
 
 
 def binary_stream(file: Path | bytes) -> IO[bytes]:
@@ -45,7 +45,10 @@ def opened(file: Path | bytes) -> Iterator[Image.Image]:
 
 def _jpeg(stream: IO[bytes]) -> Image.Image:
     """Open a JPEG without Pillow's limit on pixels, which is below that of a phone's camera."""
-    is_large = _stated_pixels(stream) > PILLOWS_LIMIT
+    with _LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS or math.inf
+    # Other threads lose the limit too while it is lifted, so that is done only for large files.
+    is_large = _stated_pixels(stream) > limit
     stream.seek(0)
     try:
         with _without_pixel_limit() if is_large else nullcontext():
@@ -123,7 +126,7 @@ def frame_count(picture: Any) -> int:
     return int(last + 1)
 
 
-def claimed_size(file: bytes) -> tuple[float, int]:
+def claimed_size(file: Path | bytes) -> tuple[float, int]:
     """Return the pixels of the largest frame and the number of frames; (0, 1) if unreadable."""
     try:
         with opened(file) as picture:

@@ -56,7 +56,8 @@ def _tiny_imagenet(split: str, root: Path) -> Labelled:
         pairs = [(folder / "val" / "images" / row[0], row[1]) for row in rows if row]
     paths, labels = zip(*pairs, strict=True)
     # As indices, the labels also suit a model that has no class names.
-    return Labelled(FileSource(paths), np.array([names.index(each) for each in labels]), names)
+    index_of = {name: index for index, name in enumerate(names)}
+    return Labelled(FileSource(paths), np.array([index_of[each] for each in labels]), names)
 
 
 def published(name: str, split: str, root: Path) -> Labelled:
