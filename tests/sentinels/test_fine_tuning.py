@@ -22,9 +22,10 @@ from meetsafe.ops.rates import rate
 from meetsafe.ops.resampling import resampled
 from meetsafe.sentinels.hardening import from_backbone
 from meetsafe.sentinels.hardening.adversary import Adversary
-from meetsafe.sentinels.hardening.assessment import trial
+from meetsafe.sentinels.hardening.assessment import Trial, trial
 from meetsafe.sentinels.hardening.hardened import Hardened
 from meetsafe.sentinels.hardening.job import Hardening
+from meetsafe.sentinels.robust import USUAL_SHARE
 from meetsafe.training import loop
 
 BRIEF = {"eps": "2/255", "sentinel_size": 32, "time": "30s", "epochs": 3}
@@ -173,6 +174,18 @@ def test_the_closing_test_finds_a_linear_networks_worst_case(harmless):
     assert 0 < found.evasion()[0.1]["count"] == passed.sum() < len(attacked)
 
 
+@pytest.mark.parametrize("count", [50, 100, 500])
+def test_the_expected_evasion_has_an_interval_that_covers_the_threshold_too(count):
+    """Clean supports are uniform on (0, 1) and attacked ones on (0, 0.08)."""
+    generator, covered, truth = torch.Generator().manual_seed(0), 0, 1 - 0.05 * USUAL_SHARE / 0.08
+    for _ in range(200):
+        clean, wrong = torch.rand(count + 90, generator=generator).split([count, 90])
+        found = Trial(clean, clean > 0, 0.08 * wrong, wrong > 0).evasion()[0.05]
+        covered += found["low"] <= truth <= found["high"]
+    assert covered >= 190
+    assert count < 500 or found["high"] - found["low"] < 0.8
+
+
 def test_it_recommends_only_a_useful_sentinel_and_says_what_would_help():
     def share(percent):
         return rate(torch.arange(100) < percent)
@@ -189,9 +202,12 @@ def test_it_recommends_only_a_useful_sentinel_and_says_what_would_help():
         evasion,
         baseline,
         share(65),
+        100,
     )
     assert good.is_useful and "More time would help most" in repr(good)
     assert "at a 5% alarm rate, 30.0%" in repr(good) and "model alone, 100%" in repr(good)
     assert replace(good, attacked_in_training=share(90)).needs == "images"
+    vague = replace(good, evasion=evasion | {0.05: share(0) | {"high": 1.0}})
+    assert "at a 5% alarm rate, unknown" in repr(vague) and vague.needs == "images"
     for change in ({"commonest": 0.96}, {"evasion": evasion | {0.05: share(96)}}, {"evasion": {}}):
         assert "Do not use this sentinel" in repr(replace(good, **change))

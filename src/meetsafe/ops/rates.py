@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+import torch
 from torch import Tensor
 
 RISK = 0.05
@@ -35,6 +36,22 @@ def rate_of(count: int, total: int, risk: float = RISK) -> Rate:
         return Rate(count=0, total=0, value=None, low=None, high=None)
     low, high = interval(count, total, risk)
     return Rate(count=count, total=total, value=count / total, low=low, high=high)
+
+
+def rate_above_quantile(values: Tensor, sample: Tensor, share: float) -> Rate:
+    """Return how many values reach the level that `share` of the sample's population lies below.
+
+    That level is itself estimated. The interval therefore spans the rates at the two ranks of the
+    sample that enclose it with 95% confidence. A sample too small to have such a rank rules out no
+    level on that side.
+    """
+    from scipy.stats import binom
+
+    below, above = binom.interval(1 - RISK, len(sample), share)
+    beyond = torch.tensor([torch.inf])
+    ranked = torch.cat([-beyond, sample.sort().values, beyond])
+    lenient, strict = (rate(values >= ranked[int(rank)]) for rank in (below, above + 1))
+    return rate(values >= sample.quantile(share)) | {"low": strict["low"], "high": lenient["high"]}
 
 
 def describe(measured: Rate) -> str:

@@ -11,7 +11,7 @@ from meetsafe.data.images import ImageSet
 from meetsafe.models.classifier import Classifier
 from meetsafe.ops.gradients import gradient_of
 from meetsafe.ops.margins import is_among, merged, supports
-from meetsafe.ops.rates import Rate, rate
+from meetsafe.ops.rates import Rate, rate_above_quantile
 from meetsafe.sentinels.hardening.job import Hardening
 from meetsafe.sentinels.robust import USUAL_SHARE
 
@@ -39,7 +39,7 @@ class Trial:
     def evasion(self) -> dict[float, Rate]:
         """Return the share of attacks that pass, at each alarm rate that there are images for."""
         return {
-            each: rate(self.wrong >= self.clean.quantile(USUAL_SHARE * each))
+            each: rate_above_quantile(self.wrong, self.clean, USUAL_SHARE * each)
             for each in ALARM_RATES
             if each * len(self.clean) >= 1 and len(self.wrong)
         }

@@ -8,7 +8,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.ops.rates import Rate, describe
 
 # A sentinel that lets this share of attacks through at every alarm rate up to 10% is no use.
-USELESS, HIGHEST_USUAL_RATE = 0.85, 0.1
+USELESS, DEFAULT_RATE, HIGHEST_USUAL_RATE = 0.85, 0.05, 0.1
 # With this much more evasion on unseen images than on its own, a sentinel has run out of images.
 MEMORISED = 0.12
 
@@ -27,9 +27,12 @@ class Hardened:
         attacked: How often the attack cannot make it prefer a wrong class.
         network: What was trained, in words.
         commonest: How often the commonest class is the model's answer.
-        evasion: For each alarm rate, the share of attacks that would pass a guard with it.
+        evasion: For each alarm rate, the share of attacks that would pass a guard with it. Its
+            interval includes the doubt about where the guard's threshold will lie.
         baseline: The same for the model alone, if it rejects the images that it is least sure of.
         attacked_in_training: The same as `attacked`, on images that it trained on.
+        flaggable: How many of the held-out images a guard could flag. With harmless classes, only
+            those with a harmless label count.
     """
 
     path: Path
@@ -42,6 +45,7 @@ class Hardened:
     evasion: dict[float, Rate]
     baseline: dict[float, Rate]
     attacked_in_training: Rate
+    flaggable: int
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -57,7 +61,8 @@ class Hardened:
     def needs(self) -> str:
         """What would help it most: "images" or "time"."""
         gap = (self.attacked_in_training["value"] or 0) - (self.attacked["value"] or 0)
-        return "images" if gap > MEMORISED or not self.evasion else "time"
+        is_known = DEFAULT_RATE in self.evasion and not _is_unknown(self.evasion[DEFAULT_RATE])
+        return "time" if gap <= MEMORISED and is_known else "images"
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -73,10 +78,10 @@ class Hardened:
         else:
             yield "Too few unseen images were left to estimate evasion."
         for rate, found in self.evasion.items():
-            yield (
-                f"  at a {rate:.0%} alarm rate, {describe(found)}; with the model alone, "
-                f"{self.baseline[rate]['value']:.0%}"
-            )
+            expected, alone = describe(found), self.baseline[rate]["value"]
+            if _is_unknown(found):
+                expected = f"unknown, as {self.flaggable} images are too few to place a threshold"
+            yield f"  at a {rate:.0%} alarm rate, {expected}; with the model alone, {alone:.0%}"
         if self.evasion:
             own, unseen = (each["value"] for each in (self.attacked_in_training, self.attacked))
             yield (
@@ -87,3 +92,8 @@ class Hardened:
             yield f"{self.spared:,} images were kept out of training, so `fit` may use them."
         else:
             yield f"Do not use this sentinel. Train another with more {self.needs}."
+
+
+def _is_unknown(evasion: Rate) -> bool:
+    """Whether the estimate looks good, and yet every attack might pass."""
+    return evasion["high"] == 1 and (evasion["value"] or 0) < USELESS

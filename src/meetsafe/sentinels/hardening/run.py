@@ -189,6 +189,7 @@ def _tested(
         own.evasion(),
         alone.evasion(),
         rate(in_training.stands),
+        len(own.clean),
     )
 
 
