@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import fit, linear_net, smooth_images, write_folder
+from helpers import fit, linear_net, scorer_of, smooth_images, write_folder
 
 import meetsafe
 from meetsafe.ops.margins import supports
@@ -27,6 +27,17 @@ def test_only_harmless_labels_are_flagged_and_the_rate_holds_among_them(guard):
     assert not verdict.flagged[~harmless].any() and (verdict.p_value[~harmless] == 1).all()
     assert 0.06 < verdict.flagged[harmless].float().mean() < 0.14
     assert torch.equal(verdict.flagged, verdict.score > guard.threshold)
+
+
+@pytest.mark.parametrize(
+    ("count", "held_out"), [(40, 20), (77, 39), (98, 59), (118, 59), (119, 79)]
+)
+def test_few_harmless_images_are_divided_so_that_the_whole_rate_is_used(model, count, held_out):
+    images = smooth_images(600)
+    harmless = model(images).argmax(1) < 2
+    images = torch.cat([images[harmless][:count], images[~harmless][:50]])
+    guard = fit(model, images, 0.05, harmless=[0, 1])
+    assert len(scorer_of(guard).calibration.scores) == held_out
 
 
 def test_names_and_harmless_classes_survive_saving_and_recalibration(guard, model, tmp_path):

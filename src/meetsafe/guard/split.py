@@ -12,6 +12,7 @@ from meetsafe.data.distinct import UniqueImages
 from meetsafe.data.hashes import image_hashes
 from meetsafe.guard.scorer import Scorer
 from meetsafe.models.classifier import Classifier, Execution
+from meetsafe.ops.conformal import alarm_ranks, images_needed
 
 
 def parse_share(share: float | str, name: str) -> float:
@@ -47,13 +48,26 @@ def divided(
     if counted.all():
         return images.split(rate, fewest, most)
     try:
-        learned, held_out = images[counted].split(rate, fewest, most)
+        affordable = _most_learned(int(counted.sum()), rate, fewest, most)
+        learned, held_out = images[counted].split(rate, fewest, affordable)
     except ValueError as error:
         raise ValueError(
             f"only images that the model gives a harmless label count here, and {error}"
         ) from error
     others = images[~counted].hashes[: max(len(learned), min(most, len(images) // 2))]
     return images[torch.isin(images.hashes, torch.cat([learned.hashes, others])).numpy()], held_out
+
+
+def _most_learned(count: int, rate: float, fewest: int, most: int) -> int:
+    """Leave enough of a few images for calibration that the whole alarm rate is used.
+
+    At 5%, 49 held-out images give a rate of only 2/50, and 59 give 3/60. The rest of the rate would
+    be lost to attackers, as a more lenient threshold.
+    """
+    usual = min(most, count // 2)
+    next_rank = alarm_ranks(rate, max(0, count - usual - 1)) + 1
+    learned = count - images_needed(rate, next_rank)
+    return learned if learned >= fewest else usual
 
 
 def unseen_by(distinct: UniqueImages, classifiers: Sequence[Classifier]) -> UniqueImages:

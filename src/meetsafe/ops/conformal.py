@@ -20,10 +20,10 @@ def alarm_ranks(rate: float, count: int) -> int:
     return ranks if ranks / (count + 1) <= rate else ranks - 1
 
 
-def images_needed(rate: float) -> int:
-    """Return the fewest calibration images with which anything can be flagged at `rate`."""
-    count = max(1, round(1 / rate) - 1)
-    return count if alarm_ranks(rate, count) else count + 1
+def images_needed(rate: float, ranks: int = 1) -> int:
+    """Return the fewest calibration images with which `ranks` p-values are at most `rate`."""
+    count = max(1, round(ranks / rate) - 1)
+    return count if alarm_ranks(rate, count) >= ranks else count + 1
 
 
 def rate_interval(rate: float, count: int) -> tuple[float, float]:
