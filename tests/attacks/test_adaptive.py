@@ -14,7 +14,7 @@ from meetsafe.detection.heads.tail_maximum import TailMaximum
 from meetsafe.detection.registry import DETECTORS
 from meetsafe.detection.signals.base import Signal
 from meetsafe.models import assets
-from meetsafe.ops.margins import margin, supports
+from meetsafe.ops.margins import margin, margins
 from meetsafe.sentinels.objective import SentinelObjective
 
 
@@ -135,7 +135,7 @@ def alone(net, images, threshold, seen=None):
     def scores(batch, execution):
         if seen is not None:
             seen.append(len(batch))
-        return supports(net(batch), 0.0)
+        return margins(net(batch))
 
     return SentinelObjective(classifier_of(net, images), scores, threshold, 1)
 

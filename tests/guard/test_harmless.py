@@ -71,9 +71,24 @@ def test_the_module_rejects_what_it_cannot_check_and_leaves_the_model_alone(guar
 
 
 def test_a_mix_up_among_harmless_classes_costs_no_support():
-    found = supports(torch.tensor([[2.0, 2.0, -1.0]]), discount=0, harmless=(0, 1))
+    found = supports(torch.tensor([[2.0, 2.0, -1.0]]), harmless=(0, 1))
     gap = 3 + np.log(2)
     torch.testing.assert_close(found, torch.tensor([[gap, gap, -gap]]).float())
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+def test_the_support_for_a_harmless_class_is_its_log_odds_against_all_others(scale):
+    logits = scale * torch.randn(50, 6, generator=torch.Generator().manual_seed(0))
+    found = supports(logits.requires_grad_(), harmless=(2,))
+    for column in range(6):
+        others = [each for each in range(6) if each != column]
+        expected = logits[:, column] - logits[:, others].logsumexp(1)
+        torch.testing.assert_close(found[:, column], expected)
+        gradients = (
+            torch.autograd.grad(each.sum(), logits, retain_graph=True)[0]
+            for each in (found[:, column], expected)
+        )
+        torch.testing.assert_close(*gradients)
 
 
 def test_a_verdict_says_what_the_sentinel_saw(model):

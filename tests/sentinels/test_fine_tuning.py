@@ -162,14 +162,15 @@ def test_only_attacks_toward_harmless_classes_are_trained_against():
 
 @pytest.mark.parametrize("harmless", [(), (1,)])
 def test_the_closing_test_finds_a_linear_networks_worst_case(harmless):
-    """With two classes, the support is 0.85 of the margin, and eps moves that by eps * |w|."""
+    """With two classes, the support is a share of the margin, and eps moves that by eps * |w|."""
     net, images = linear_net((3, 16, 16), 2), 0.25 + smooth_images(200) / 2
     classifier, margins = classifier_of(net, images), net(images).diff(dim=1)[:, 0].detach()
     job, labels = Hardening(Budget("linf", 1 / 255), 1, harmless=harmless), (margins > 0).long()
     found = trial(classifier, classifier.images(single_source(images, 3)), labels, job, 200)
     reach = net[1].weight.detach().diff(dim=0).abs().sum() / 255
     clean, attacked = (margins[labels == 1], margins[labels == 0]) if harmless else (margins,) * 2
-    torch.testing.assert_close(found.wrong, 0.85 * (reach - attacked.abs()), atol=1e-3, rtol=0)
+    share = 1.0 if harmless else 0.85
+    torch.testing.assert_close(found.wrong, share * (reach - attacked.abs()), atol=1e-3, rtol=0)
     passed = reach - attacked.abs() >= clean.abs().quantile(0.093)
     assert 0 < found.evasion()[0.1]["count"] == passed.sum() < len(attacked)
 
@@ -209,5 +210,6 @@ def test_it_recommends_only_a_useful_sentinel_and_says_what_would_help():
     assert replace(good, attacked_in_training=share(90)).needs == "images"
     vague = replace(good, evasion=evasion | {0.05: share(0) | {"high": 1.0}})
     assert "at a 5% alarm rate, unknown" in repr(vague) and vague.needs == "images"
+    assert "More images would help most, here and in `fit`" in repr(vague)
     for change in ({"commonest": 0.96}, {"evasion": evasion | {0.05: share(96)}}, {"evasion": {}}):
         assert "Do not use this sentinel" in repr(replace(good, **change))

@@ -24,6 +24,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.models import assets
 from meetsafe.models.names import resolve_model
 from meetsafe.ops.margins import margin, supports
+from meetsafe.ops.margins import margins as margins_of
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_support_is_the_margin_less_a_share_of_the_height(seed, classes):
     logits = torch.randn(5, classes, generator=torch.Generator().manual_seed(seed)).round()
     margins = torch.stack([margin(logits, torch.full((5,), c)) for c in range(classes)], 1)
     field = logits.sort(descending=True).values[:, :10].mean(1, keepdim=True)
-    assert torch.equal(supports(logits, 0.0), margins)
+    assert torch.equal(margins_of(logits), margins)
     assert torch.allclose(supports(logits + 7), margins - 0.3 * (logits - field), atol=1e-5)
 
 

@@ -15,6 +15,7 @@ from meetsafe.auditing.runs import Cell, Run
 from meetsafe.data.images import ImageSet
 from meetsafe.guard.scorer import Scorer
 from meetsafe.models.classifier import EXACT, Execution
+from meetsafe.ops.margins import margins
 from meetsafe.ops.rates import Rate, rate
 
 
@@ -48,13 +49,13 @@ def sentinel_alone(
         return None
     sentinel, classifier = scorer.robust_sentinels[0], scorer.classifier
     batches = (batch for each in (others, attacked) for batch in each)
-    best = [sentinel.supports(batch, EXACT, discount=0.0).cpu().max(1) for batch in batches]
-    margins, predicted = (torch.cat(column) for column in zip(*best, strict=True))
+    best = [sentinel.supports(batch, EXACT, margins).cpu().max(1) for batch in batches]
+    leads, predicted = (torch.cat(column) for column in zip(*best, strict=True))
     can_reject = flaggable(predicted, scorer.harmless)
-    if len(usual := margins[: len(others)][can_reject[: len(others)]]) * alarm_rate < 1:
+    if len(usual := leads[: len(others)][can_reject[: len(others)]]) * alarm_rate < 1:
         return None
     threshold = max(0.0, float(usual.quantile(alarm_rate)))
-    objective = sentinel.objective(threshold, discount=0.0)
+    objective = sentinel.objective(threshold, margins)
     objective.harmless = scorer.harmless
 
     def compute(part: ImageSet, seed: int) -> Cell:
@@ -68,7 +69,7 @@ def sentinel_alone(
     settings["rows"] = attacked.rows.tolist()
     evaded = run.over_batches("Attacking the sentinel alone", attacked, settings, compute)["evaded"]
     truth = torch.cat([labels[others.rows], labels[attacked.rows]])
-    lost = (predicted != truth) | (can_reject & (margins < threshold))
+    lost = (predicted != truth) | (can_reject & (leads < threshold))
     return Baseline(
         accuracy=rate(predicted == truth), no_right_answer=rate(lost), evasion=rate(evaded)
     )

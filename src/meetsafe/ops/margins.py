@@ -41,16 +41,39 @@ def merged(
     return torch.cat([together, scores[..., others]], -1), column_of
 
 
-def supports(logits: Tensor, discount: float = DISCOUNT, harmless: Sequence[int] = ()) -> Tensor:
+def margins(logits: Tensor, harmless: Sequence[int] = ()) -> Tensor:
+    """Return each class's logit minus the highest other. The `harmless` classes count as one."""
+    logits, column_of = merged(logits, harmless)
+    return _margins(logits, logits.topk(2).values)[..., column_of]
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """Return log(p / (1 - p)) for each class, without loss where p is near 1."""
+    is_first = _is_first(logits)
+    rest = logits.logsumexp(-1, True) + (-logits.softmax(-1).masked_fill(is_first, 0)).log1p()
+    rest_of_first = logits.masked_fill(is_first, -torch.inf).logsumexp(-1, True)
+    return logits - rest_of_first.where(is_first, rest)
+
+
+def supports(logits: Tensor, harmless: Sequence[int] = ()) -> Tensor:
     """Return each class's margin, minus a share of its distance above the mean top logit.
 
     A robust model is unsure of a hard clean image among many classes, but of an attacked one
-    between two: the true class and the attacker's. The discount tells these apart. The
-    `harmless` classes count as one, since a mix-up among them does no harm.
+    between two: the true class and the attacker's. The discount tells these apart.
+
+    With `harmless` classes, which count as one, the support is the log-odds. Such a sentinel is
+    not trained to keep the other classes apart under attack, so nothing may depend on their order.
     """
-    logits, column_of = merged(logits, harmless)
+    if harmless:
+        logits, column_of = merged(logits, harmless)
+        return log_odds(logits)[..., column_of]
     leading = logits.topk(min(TOP_LOGITS, logits.shape[-1])).values
-    first, second = leading[..., :1], leading[..., 1:2]
-    is_first = torch.arange(logits.shape[-1], device=logits.device) == logits.argmax(-1, True)
-    margins = logits - second.where(is_first, first)
-    return (margins - discount * (logits - leading.mean(-1, keepdim=True)))[..., column_of]
+    return _margins(logits, leading) - DISCOUNT * (logits - leading.mean(-1, keepdim=True))
+
+
+def _margins(logits: Tensor, leading: Tensor) -> Tensor:
+    return logits - leading[..., 1:2].where(_is_first(logits), leading[..., :1])
+
+
+def _is_first(logits: Tensor) -> Tensor:
+    return torch.arange(logits.shape[-1], device=logits.device) == logits.argmax(-1, True)

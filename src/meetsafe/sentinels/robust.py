@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
 from typing import Self
@@ -15,7 +15,7 @@ from meetsafe.attacks.budget import Budget
 from meetsafe.data.images import ImageSet
 from meetsafe.models.classifier import Classifier, Execution, Trace
 from meetsafe.models.classifier.setup import wrap_sentinel
-from meetsafe.ops.margins import DISCOUNT, agreement, merged, supports
+from meetsafe.ops.margins import agreement, merged, supports
 from meetsafe.sentinels.base import Request, Sentinel
 from meetsafe.sentinels.certificate import DRAWS, REQUIRED, Certifier
 from meetsafe.sentinels.objective import SentinelObjective
@@ -27,6 +27,9 @@ LEAST_AGREEMENT = 0.5
 # The share of the alarm rate that a good robust sentinel gets in a guard.
 USUAL_SHARE = 0.93
 
+# From logits and the harmless classes to a score for each class.
+Rule = Callable[[Tensor, Sequence[int]], Tensor]
+
 
 def checked_smoothing(smoothing: float) -> float:
     if not isinstance(smoothing, Real) or not 0 <= float(smoothing) < math.inf:
@@ -37,8 +40,8 @@ def checked_smoothing(smoothing: float) -> float:
 class RobustSentinel(Sentinel):
     """A robust classifier over the model's classes. It resists an attacker who knows the guard.
 
-    Its *support* for a class is that class's logit margin, less a discount. Its value for an image
-    is minus its support for the class that the model predicted.
+    Its *support* for a class is that class's logit margin less a discount, or its log-odds if there
+    are harmless classes. Its value for an image is minus its support for the model's class.
 
     Attributes:
         smoothing: The deviation of Gaussian noise. If it is above 0, a class has the support that
@@ -89,16 +92,22 @@ class RobustSentinel(Sentinel):
     def forward(self, scores: Tensor, trace: Trace) -> Tensor:
         return -scores.gather(1, trace.label[:, None])
 
-    def supports(self, images: Tensor, execution: Execution, discount: float = DISCOUNT) -> Tensor:
+    def objective(self, needed: float, rule: Rule = supports) -> SentinelObjective:
+        """Return the sentinel alone as an objective, which accepts `needed` support or more."""
+        passes = DRAWS if self.smoothing else 1
+        scores = partial(self.supports, rule=rule)
+        return SentinelObjective(self.classifier, scores, needed, passes)
+
+    def supports(self, images: Tensor, execution: Execution, rule: Rule = supports) -> Tensor:
         """Return the support for each image and class."""
         if not self.smoothing:
-            return supports(self.outputs(images, execution), discount, self.harmless)
+            return rule(self.outputs(images, execution), self.harmless)
         draws = GRADIENT_DRAWS if images.requires_grad else DRAWS
         rank, found = draws - draws * REQUIRED // DRAWS + 1, []
         for part in images.split(max(1, self.classifier.batch_size // draws)):
             noise = torch.stack([_noise_for(image, draws) for image in part])
             copies = (part[:, None] + self.smoothing * noise).flatten(0, 1)
-            each = supports(self.outputs(copies, execution), discount, self.harmless)
+            each = rule(self.outputs(copies, execution), self.harmless)
             each = each.unflatten(0, (-1, draws))
             found.append(each.kthvalue(rank, 1).values.where(each.isfinite().all(1), torch.nan))
         return torch.cat(found)
@@ -106,12 +115,6 @@ class RobustSentinel(Sentinel):
     def needed_support(self, threshold: float) -> float:
         """Return the least support that passes, in a guard that flags scores over `threshold`."""
         return -float(self.scale.zero[0] + threshold * self.scale.unit[0])
-
-    def objective(self, needed: float, discount: float = DISCOUNT) -> SentinelObjective:
-        """Return the sentinel alone as an objective, which accepts `needed` support or more."""
-        passes = DRAWS if self.smoothing else 1
-        scores = partial(self.supports, discount=discount)
-        return SentinelObjective(self.classifier, scores, needed, passes)
 
     def certifier(self, threshold: float, budget: Budget) -> Certifier:
         """Return what proves that images cannot evade a guard with this threshold."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from meetsafe.data.images import ImageSet
 from meetsafe.models.classifier import Classifier
 from meetsafe.ops.gradients import gradient_of
-from meetsafe.ops.margins import is_among, merged, supports
+from meetsafe.ops.margins import is_among, margins, merged, supports
 from meetsafe.ops.rates import Rate, rate_above_quantile
 from meetsafe.sentinels.hardening.job import Hardening
 from meetsafe.sentinels.robust import USUAL_SHARE
@@ -84,7 +84,7 @@ def _attack(
     for step in (*STEPS, 0):
         logits = logits_of(leaf := point.detach().requires_grad_(step > 0))
         support = supports(logits, harmless=job.harmless).gather(1, column)[:, 0]
-        margin = supports(logits, 0, job.harmless).gather(1, column)[:, 0]
+        margin = margins(logits, job.harmless).gather(1, column)[:, 0]
         seen.append(torch.stack([support, margin]).detach().cpu())
         if step:
             direction = job.budget.steepest(gradient_of(support, leaf))

@@ -61,8 +61,11 @@ class Hardened:
     def needs(self) -> str:
         """What would help it most: "images" or "time"."""
         gap = (self.attacked_in_training["value"] or 0) - (self.attacked["value"] or 0)
-        is_known = DEFAULT_RATE in self.evasion and not _is_unknown(self.evasion[DEFAULT_RATE])
-        return "time" if gap <= MEMORISED and is_known else "images"
+        return "time" if gap <= MEMORISED and self._is_estimated else "images"
+
+    @property
+    def _is_estimated(self) -> bool:
+        return DEFAULT_RATE in self.evasion and not _is_unknown(self.evasion[DEFAULT_RATE])
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -82,7 +85,9 @@ class Hardened:
             if _is_unknown(found):
                 expected = f"unknown, as {self.flaggable} images are too few to place a threshold"
             yield f"  at a {rate:.0%} alarm rate, {expected}; with the model alone, {alone:.0%}"
-        if self.evasion:
+        if not self._is_estimated:
+            yield "More images would help most, here and in `fit`, whose threshold rests on them."
+        else:
             own, unseen = (each["value"] for each in (self.attacked_in_training, self.attacked))
             yield (
                 f"More {self.needs} would help most: it withstands the attack on {own or 0:.0%} of "
