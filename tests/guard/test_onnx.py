@@ -28,6 +28,14 @@ def test_the_graph_judges_as_the_library_does(guards, hardened, fresh, tmp_path,
     assert str(assets.ASSETS.parent).encode() not in path.read_bytes()
 
 
+def test_the_graph_flags_only_harmless_labels_as_the_library_does(model, clean, fresh, tmp_path):
+    guard = fit(model, clean[:400], sentinel=assets.SENTINEL, harmless=[0, 6])
+    meetsafe.export(guard, path := tmp_path / "guard.onnx")
+    found, verdict = outputs(path, fresh[:500]), guard(fresh[:500])
+    assert np.allclose(found["score"], verdict.score, rtol=5e-3, atol=5e-3)
+    assert set(found["label"][found["flagged"]]) == {0, 6}
+
+
 def test_the_command_and_images_that_cannot_be_checked(
     command, guard_file, model_name, correct, tmp_path
 ):
