@@ -115,6 +115,27 @@ def test_photos_get_a_backbone_at_the_size_that_the_time_allows(
     assert Checkpoint.load(tmp_path / "s").blueprint.size == [side, side]
 
 
+@pytest.mark.parametrize(
+    ("side", "change", "has_backbone"),
+    [
+        (32, {}, True),
+        (24, {}, False),
+        (32, {"time": "29m"}, False),
+        (32, {"norm": "linf", "eps": "2/255"}, False),
+        (32, {"smoothing": 0.1}, False),
+        (32, {"width": 0.1}, False),
+        (32, {"sentinel_size": 16}, False),
+    ],
+)
+def test_small_images_get_a_backbone_in_a_long_l2_job(
+    tmp_path, monkeypatch, side, change, has_backbone
+):
+    monkeypatch.setattr(hardening, "run_hardening", lambda teacher, images, job, *_: job)
+    options = {"norm": "l2", "eps": 0.5} | change
+    job = meetsafe.harden(Hue(), tinted(60, side), tmp_path / "s", **options)
+    assert job.backbone == ("auto" if has_backbone else None)
+
+
 def test_a_job_that_began_without_a_backbone_goes_on_without_one(tmp_path):
     job = {"eps": "2/255", "epochs": 1, "time": 1}
     meetsafe.harden(Hue(), tinted(60, 96), tmp_path / "s", backbone=None, **job)

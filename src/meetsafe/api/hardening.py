@@ -10,13 +10,13 @@ from typing import Any, Unpack
 from meetsafe.api.options import checked_seed
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.images import height_and_width
-from meetsafe.models.backbones import AUTO, is_photo
+from meetsafe.models.backbones import AUTO
 from meetsafe.models.checkpoints import KIND, Checkpoint
 from meetsafe.models.classifier import InputOptions, plain_mode, wrap
 from meetsafe.models.classifier.naming import ClassList, harmless_classes, named
 from meetsafe.models.names import ModelLike
 from meetsafe.sentinels.hardening.hardened import Hardened
-from meetsafe.sentinels.hardening.job import Hardening, parse_duration
+from meetsafe.sentinels.hardening.job import Hardening, parse_duration, suits_backbone
 from meetsafe.sentinels.hardening.run import run_hardening
 from meetsafe.support.storage import PathLike, check_replaceable, kind_of
 from meetsafe.team import ALONE, Team
@@ -52,8 +52,9 @@ def harden(
         eps: The budget to withstand, in [0, 1] pixel units, such as 0.5 or "8/255".
         time: How long it may take in all, in seconds or as text such as "20m" or "1h30m".
         backbone: The pretrained network to fine-tune: a timm name, or a folder with a timm model.
-            With "auto", one is downloaded if the model takes images of at least 96 pixels. With
-            None, a small network is trained from random weights.
+            With "auto", one is downloaded if the model takes images of at least 96 pixels, and
+            for l2 jobs of 30 minutes or more on smaller colour images. With None, a small network
+            is trained from random weights.
         class_names: The name of each of the model's classes, as for `fit`.
         harmless: The classes that a filter lets through, as for `fit`. The sentinel then trains
             only against attacks toward them.
@@ -80,7 +81,8 @@ def harden(
     teacher, source = wrap(model, images, seed=job.seed, **options)
     if class_names is not None or harmless is not None:
         teacher, _ = named(teacher, source, class_names)
-    if backbone == AUTO and (width or not is_photo(teacher.geometry) or _began_without(path)):
+    job = replace(job, size=None if sentinel_size is None else height_and_width(sentinel_size))
+    if backbone == AUTO and (not suits_backbone(job, teacher.geometry) or _began_without(path)):
         backbone = None
     if not isinstance(backbone, str | os.PathLike | None):
         raise ValueError("harden takes a timm backbone, as timm:NAME or a folder, not a module")
@@ -88,7 +90,6 @@ def harden(
         job,
         backbone=None if backbone is None else os.fspath(backbone),
         harmless=harmless_classes(harmless, teacher.classes),
-        size=None if sentinel_size is None else height_and_width(sentinel_size),
     )
     return run_hardening(teacher, teacher.images(source), job, Path(path), team, began)
 

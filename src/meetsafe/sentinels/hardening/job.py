@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from meetsafe.attacks.budget import Budget
 from meetsafe.data.geometry import Geometry
+from meetsafe.models.backbones import is_photo
 from meetsafe.sentinels.robust import checked_smoothing
 
 # For a new network, larger images are shrunk to this many pixels: robust features are coarse.
 MAX_PIXELS = 64 * 64
+# Colour images of at least this side repay a backbone in a job of at least this many seconds.
+SMALLEST_SIDE, LONG_JOB = 32, 1800
 SECONDS = {"s": 1, "m": 60, "h": 3600}
 DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*((?:second|sec|minute|min|hour|hr)s?|[smh])\s*")
 
@@ -57,6 +60,16 @@ class Hardening:
             raise ValueError(f"a sentinel needs images of at least 2x2 pixels, not {self.size}")
         if checked_smoothing(self.smoothing) and self.budget.norm != "l2":
             raise ValueError("smoothing certifies l2 budgets only; give norm l2, or leave it out")
+
+
+def suits_backbone(job: Hardening, teacher: Geometry) -> bool:
+    """Whether a backbone is known to give a better sentinel than random weights would."""
+    if job.width or is_photo(teacher):
+        return not job.width
+    is_like_photo = teacher.channels == 3 and min(teacher.height, teacher.width) >= SMALLEST_SIDE
+    # A smoothed sentinel runs 64 times an image, which is too slow with a backbone.
+    is_plain_l2 = job.budget.norm == "l2" and not job.smoothing and not job.size
+    return is_like_photo and is_plain_l2 and job.seconds >= LONG_JOB
 
 
 def sentinel_geometry(teacher: Geometry, size: tuple[int, int] | None) -> Geometry:
